@@ -1,0 +1,1 @@
+"""Bayesian click models."""
