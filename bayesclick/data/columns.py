@@ -1,0 +1,192 @@
+"""Finding a table's columns, and reading one as ranks or as counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bayesclick.errors import DataError
+
+MAX_RANK = 100_000
+
+# Going on without a column that is there under another name would be a silent misreading.
+_LOOKALIKES = {
+    "query": (
+        *("query_id", "queryid", "qid", "query_text", "user_query", "search_query"),
+        *("search_term", "keyword", "keywords", "queries"),
+    ),
+    "rank": ("position", "pos", "ordinal", "ranks", "positions"),
+    "click": ("clicks", "clicked", "is_click", "is_clicked"),
+}
+_TRUE = ("true", "t", "yes", "y")
+_FALSE = ("false", "f", "no", "n")
+
+
+class RowError(DataError):
+    """A fault in one row of a table. A reader catches it to name the row's file."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = int(row), problem
+
+    def __str__(self) -> str:
+        return f"Row {self.row} (counting from 0): {self.problem}"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The name of the column that plays each part, or None where none does."""
+
+    page: str | None = "page"
+    query: str | None = "query"
+    doc: str | None = "doc"
+    rank: str | None = "rank"
+    click: str | None = "click"
+    time: str | None = "time"
+    satisfied: str | None = "satisfied"
+
+    def found_in(self, names: Sequence[str], required: Sequence[str] = ("page", "doc")) -> "Roles":
+        """Match the names against a table's, in any letter case."""
+        found = {role: name and find(name, names) for role, name in vars(self).items()}
+        if self.time == "time" and not found["time"]:
+            found["time"] = find("timestamp", names)
+        spare = [name for name in names if name not in found.values()]
+        for role, wanted in vars(self).items():
+            if found[role]:
+                continue
+            if role in required or wanted not in (role, None):
+                raise DataError(
+                    f"There is no column {wanted or role!r}. The columns are {listed(names)}. "
+                    f"Name the right one with {role}=."
+                )
+            for name in spare:
+                if wanted and plain(name) in _LOOKALIKES.get(role, ()):
+                    raise DataError(
+                        f"There is no column {role!r}, but there is {name!r}. "
+                        f"Pass {role}={name!r} to use it, or {role}=None to go without."
+                    )
+        return Roles(**found)
+
+
+def plain(name: str) -> str:
+    """A column's name without its letter case and spacing."""
+    return "_".join(str(name).casefold().replace("-", " ").split())
+
+
+def find(wanted: str, names: Sequence[str]) -> str | None:
+    """The column called `wanted`: exactly, or else but for letter case and spacing."""
+    matches = [name for name in names if name == str(wanted)]
+    matches = matches or [name for name in names if plain(name) == plain(wanted)]
+    if len(matches) > 1:
+        raise DataError(f"Several columns are called {wanted!r}: {listed(matches)}. Keep one.")
+    return matches[0] if matches else None
+
+
+def listed(values: Sequence[object], most: int = 20) -> str:
+    """The first few values, for a message."""
+    return ", ".join(map(shown, values[:most])) + (", ..." if len(values) > most else "")
+
+
+def shown(value: object) -> str:
+    """One value, cut to fit in a message."""
+    text = repr(value.as_py() if isinstance(value, pa.Scalar) else value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def is_text(column: pa.Array) -> bool:
+    """Whether a column holds strings."""
+    return column.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def to_arrow(column: pd.Series | pa.ChunkedArray | pa.Array) -> pa.Array:
+    """One Arrow array. Python objects of mixed types become text."""
+    if isinstance(column, pd.Series):
+        try:
+            column = pa.array(column, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            texts = column.astype(object).map(_object_as_text, na_action="ignore")
+            column = pa.array(texts, pa.large_string(), from_pandas=True)
+    if is_text(column):
+        column = column.cast(pa.large_string())
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
+
+
+def _object_as_text(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    """A column's own values, whether or not it is dictionary-encoded."""
+    return to_arrow(column.dictionary_decode()) if pa.types.is_dictionary(column.type) else column
+
+
+def first_true(flags: pa.Array) -> int:
+    """The position of the first true flag, or -1."""
+    return pc.index(flags, True).as_py()
+
+
+def refuse_missing(column: pa.Array, name: str) -> None:
+    """Raise at a column's first empty cell."""
+    if column.null_count:
+        raise RowError(
+            first_true(column.is_null()),
+            f"column {name!r} is empty ({column.null_count:,} such rows). "
+            "Fill the cells, or remove the rows.",
+        )
+
+
+def counts(column: pa.Array, name: str) -> np.ndarray:
+    """A column of counts, which may be written as true and false, or yes and no."""
+    return _whole_numbers(column, name, "a count. Use 0, 1, 2, ..., true or false, yes or no", True)
+
+
+def ranks(column: pa.Array, name: str) -> np.ndarray:
+    """A column of ranks as they are written, in a new int32 array."""
+    numbers = _whole_numbers(column, name, "a rank. Use whole numbers from 0 or from 1", False)
+    if len(numbers) and numbers.max() > MAX_RANK:
+        row = int(np.argmax(numbers > MAX_RANK))
+        raise RowError(
+            row,
+            f"column {name!r} holds {shown(column[row])}, past the deepest rank supported "
+            f"({MAX_RANK:,}). Check that the column holds positions on the page.",
+        )
+    return numbers.astype(np.int32)
+
+
+def _whole_numbers(column: pa.Array, name: str, meaning: str, flags: bool) -> np.ndarray:
+    column = decoded(column)
+    refuse_missing(column, name)
+    if is_text(column):
+        spellings = column.dictionary_encode()
+        values = [_spelled_number(text, flags) for text in spellings.dictionary.to_pylist()]
+        numbers = np.array(values, np.float64)[spellings.indices.to_numpy()]
+    elif pa.types.is_decimal(column.type):
+        numbers = column.cast(pa.float64()).to_numpy()
+    elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        numbers = column.to_numpy()
+    elif flags and pa.types.is_boolean(column.type):
+        return column.to_numpy(zero_copy_only=False).view(np.uint8)
+    else:
+        numbers = np.full(len(column), np.nan)
+    wrong = numbers < 0
+    if numbers.dtype.kind == "f":
+        wrong |= ~np.isfinite(numbers) | (numbers != np.floor(numbers))
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise RowError(row, f"column {name!r} holds {shown(column[row])}, which is not {meaning}.")
+    return numbers
+
+
+def _spelled_number(text: str, flags: bool) -> float:
+    text = text.strip().casefold()
+    if flags and text in _TRUE + _FALSE:
+        return float(text in _TRUE)
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return np.nan

@@ -1,0 +1,97 @@
+"""The rule for features: floats are numeric, and anything else is categorical."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bayesclick.data.columns import RowError, decoded, find, listed, shown, to_arrow
+from bayesclick.errors import DataError
+
+
+def named_features(wanted: str | Sequence[str], names: Sequence[str], option: str) -> set[str]:
+    """The columns that `categorical=` or `numeric=` names."""
+    found = set()
+    for name in [wanted] if isinstance(wanted, str) else wanted:
+        match = find(name, names)
+        if match is None:
+            raise DataError(
+                f"{option}= names {name!r}, which is not a feature column. "
+                f"The features are: {listed(names) or 'none'}."
+            )
+        found.add(match)
+    return found
+
+
+def typed_features(
+    columns: dict[str, pd.Series | pa.ChunkedArray],
+    rows: int,
+    categorical: str | Sequence[str],
+    numeric: str | Sequence[str],
+) -> pd.DataFrame:
+    """A table whose float columns are exactly the numeric features."""
+    categories = named_features(categorical, list(columns), "categorical")
+    numbers = named_features(numeric, list(columns), "numeric")
+    if both := categories & numbers:
+        raise DataError(f"categorical= and numeric= both name {listed(sorted(both))}. Choose one.")
+    typed = {}
+    for name, column in columns.items():
+        series = _as_series(column)
+        if name in numbers:
+            series = _as_numbers(series, name)
+        elif pd.api.types.is_float_dtype(series.dtype):
+            series = _from_floats(series, name in categories)
+        typed[name] = series
+    return pd.DataFrame(typed, index=pd.RangeIndex(rows))
+
+
+def _as_series(column: pd.Series | pa.ChunkedArray) -> pd.Series:
+    if isinstance(column, pd.Series) and not isinstance(column.dtype, pd.ArrowDtype):
+        series = column.reset_index(drop=True)
+        if series.dtype == object and pd.api.types.infer_dtype(series) in _FRACTIONAL:
+            return pd.to_numeric(series).astype(np.float64)
+        return series
+    array = to_arrow(column)
+    if pa.types.is_dictionary(array.type) and array.dictionary.null_count:
+        array = decoded(array)
+    if pa.types.is_decimal(array.type):
+        array = array.cast(pa.float64() if array.type.scale else pa.large_string())
+    if array.null_count and pa.types.is_integer(array.type):
+        kind = pd.UInt64Dtype() if array.type == pa.uint64() else pd.Int64Dtype()
+        return array.to_pandas(types_mapper=lambda _: kind)
+    return array.to_pandas()
+
+
+_FRACTIONAL = ("floating", "decimal", "mixed-integer-float")
+
+
+def _from_floats(series: pd.Series, categorical: bool) -> pd.Series:
+    if not isinstance(series.dtype, np.dtype):
+        # A nullable float was never forced to be a float by a missing cell.
+        series = series.astype(np.float64)
+        if not categorical:
+            return series
+    missing = series.isna().to_numpy()
+    if categorical or (missing.any() and not missing.all()):
+        known = series.to_numpy(np.float64)[~missing]
+        if ((known == np.floor(known)) & (np.abs(known) < 2.0**63)).all():
+            return series.astype("Int64")
+    return series.astype("category") if categorical else series
+
+
+def _as_numbers(series: pd.Series, name: str) -> pd.Series:
+    if pd.api.types.is_datetime64_any_dtype(series.dtype):
+        return (series - pd.Timestamp(0, tz=series.dt.tz)).dt.total_seconds()
+    if not pd.api.types.is_numeric_dtype(series.dtype):
+        series = series.astype(object)
+    numbers = pd.to_numeric(series, errors="coerce").astype(np.float64)
+    wrong = (numbers.isna() & series.notna()).to_numpy()
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise RowError(
+            row,
+            f"column {name!r} holds {shown(series.iloc[row])}, which is not a number. "
+            "Correct the cell, or leave the column out of numeric=.",
+        )
+    return numbers

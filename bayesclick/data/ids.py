@@ -1,0 +1,126 @@
+"""Opaque ids as small integer codes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bayesclick.data.columns import RowError, decoded, is_text, refuse_missing, shown
+from bayesclick.errors import DataError
+
+
+@dataclass(frozen=True)
+class Ids:
+    """A column of ids, stored as ``values[codes]``.
+
+    Attributes
+    ----------
+    codes : numpy.ndarray
+        An int32 position in `values` for each entry.
+    values : pyarrow.Array
+        Distinct ids: int64 if they were integers, else large_string. Some may be unused.
+    """
+
+    codes: np.ndarray
+    values: pa.Array
+
+    def take(self, indices: np.ndarray) -> "Ids":
+        """The entries at `indices`."""
+        return Ids(self.codes[indices], self.values)
+
+    def decode(self) -> pa.Array:
+        """The id of each entry."""
+        return self.values.take(self.codes)
+
+
+def comparable(column: pa.Array, name: str) -> pa.Array:
+    """A column of ids as integers or text, either of them perhaps dictionary-encoded."""
+    refuse_missing(column, name)
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        words = column.dictionary
+        if is_text(words) and not words.null_count and len(words.unique()) == len(words):
+            return column
+        return comparable(decoded(column), name)
+    if pa.types.is_floating(kind):
+        return _floats_as_ids(column, name)
+    if kind == pa.uint64() or (pa.types.is_decimal(kind) and kind.scale == 0):
+        try:
+            return column.cast(pa.int64())
+        except pa.ArrowInvalid:
+            return column.cast(pa.large_string())
+    if pa.types.is_integer(kind):
+        return column
+    if pa.types.is_nested(kind):
+        raise DataError(f"Column {name!r} holds lists or records, not ids. Give one id a row.")
+    try:
+        if not isinstance(kind, pa.BaseExtensionType):
+            return column.cast(pa.large_string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        pass
+    distinct = getattr(column, "storage", column).dictionary_encode()
+    values = distinct.dictionary.cast(kind).to_pylist()
+    texts = [value.hex() if isinstance(value, bytes) else str(value) for value in values]
+    return pa.array(texts, pa.large_string()).take(distinct.indices)
+
+
+def _floats_as_ids(column: pa.Array, name: str) -> pa.Array:
+    numbers = column.to_numpy()
+    inexact = ~(np.abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1))
+    if inexact.any():
+        row = int(inexact.argmax())
+        raise RowError(
+            row,
+            f"column {name!r} holds the float {shown(column[row])}, which cannot be an exact id. "
+            "Read the column as text or as integers.",
+        )
+    whole = numbers.astype(np.int64)
+    if (whole == numbers).all():
+        return pa.array(whole)
+    text = pa.large_string()
+    return pc.if_else(whole == numbers, pa.array(whole).cast(text), column.cast(text))
+
+
+def encode(column: pa.Array) -> Ids:
+    """Number the distinct values of a `comparable` column."""
+    if pa.types.is_dictionary(column.type):
+        used = encode(column.indices)
+        return Ids(used.codes, column.dictionary.take(used.values).cast(pa.large_string()))
+    if pa.types.is_integer(column.type) and len(column):
+        numbers = column.to_numpy()
+        low, high = int(numbers.min()), int(numbers.max())
+        if high - low < 4 * len(numbers) + 1024:
+            return _encode_dense(numbers, low, high)
+    hashed = column.dictionary_encode()
+    kind = pa.large_string() if is_text(column) else pa.int64()
+    return Ids(hashed.indices.to_numpy().copy(), hashed.dictionary.cast(kind))
+
+
+def _encode_dense(numbers: np.ndarray, low: int, high: int) -> Ids:
+    """Integers in a narrow range index a table, which is several times faster than hashing."""
+    if 0 <= low <= len(numbers):
+        low = 0
+    offsets = np.subtract(numbers, low, dtype=np.int64) if low else numbers
+    present = np.zeros(high - low + 1, bool)
+    present[offsets] = True
+    values = np.flatnonzero(present)
+    if len(values) == len(present):
+        return Ids(offsets.astype(np.int32), pa.array(values + low))
+    code_of = np.empty(len(present), np.int32)
+    code_of[values] = np.arange(len(values), dtype=np.int32)
+    return Ids(code_of[offsets], pa.array(values + low))
+
+
+def changes(column: pa.Array) -> np.ndarray:
+    """Whether each entry of a `comparable` column, after the first, differs from the one before."""
+    if is_text(column):
+        return pc.not_equal(column[1:], column[:-1]).to_numpy(zero_copy_only=False)
+    numbers = (column.indices if pa.types.is_dictionary(column.type) else column).to_numpy()
+    return numbers[1:] != numbers[:-1]
+
+
+def as_values(column: pa.Array) -> pa.Array:
+    """A `comparable` column as plain int64 or large_string."""
+    column = decoded(column)
+    return column.cast(pa.large_string() if is_text(column) else pa.int64())
