@@ -1,0 +1,120 @@
+"""A vector for every value of every field, in one table that can grow."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor, nn
+
+from bayesclick.errors import DataError
+from bayesclick.nn.layers import normal
+
+
+class FieldEmbeddings(nn.Module):
+    """Embed a row's categorical and numeric fields.
+
+    A categorical field's codes count from 0. Any code outside its vocabulary, such as -1, is an
+    unseen value and gets the mean of the field's vectors. A factorisation machine's logit is then
+    the mean of its logits over the known values, which a zero vector would not give. A numeric
+    field is its number times one vector; a missing number (NaN) counts as 0, the standardised mean.
+
+    Parameters
+    ----------
+    sizes
+        The number of known values of each categorical field.
+    numeric
+        The number of numeric fields.
+    dim
+        The length of a vector.
+    generator
+        The source of the first vectors. They are made on its device.
+    scale
+        The standard deviation of their entries.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        numeric: int,
+        dim: int,
+        generator: Generator,
+        scale: float = 0.01,
+    ) -> None:
+        super().__init__()
+        if len(sizes) + numeric == 0:
+            raise DataError("There is no field to embed. Give at least one feature column.")
+        self.sizes = tuple(sizes)
+        self.numeric = numeric
+        self.fields = len(sizes) + numeric
+        self.dim = dim
+        self.scale = scale
+        self.table = nn.Parameter(normal((sum(sizes), dim), scale, generator))
+        self.directions = nn.Parameter(normal((numeric, dim), scale, generator))
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """Embed integer ``[rows, categorical]`` and float ``[rows, numeric]``.
+
+        Returns ``[rows, fields, dim]``, the categorical fields first.
+        """
+        if codes.shape[1:] != (len(self.sizes),) or numbers.shape != (len(codes), self.numeric):
+            raise DataError(
+                f"Expected codes [rows, {len(self.sizes)}] and numbers [rows, {self.numeric}], "
+                f"but got {list(codes.shape)} and {list(numbers.shape)}."
+            )
+        table, index = self._locate(codes)
+        embedded = table.index_select(0, index.flatten()).view(*codes.shape, self.dim)
+        if not self.numeric:
+            return embedded
+        numbers = numbers.to(table).masked_fill(numbers.isnan(), 0)
+        return torch.cat([embedded, numbers[..., None] * self.directions], 1)
+
+    def distinct(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Embed each distinct value in `codes` once.
+
+        Returns the vectors, ``[values, dim]``, and how many rows hold each in each field,
+        ``[categorical, values]``.
+        """
+        table, index = self._locate(codes)
+        values, which = index.unique(return_inverse=True)
+        counts = table.new_zeros(len(self.sizes), len(values))
+        counts.scatter_add_(1, which.T, table.new_ones(()).expand(which.T.shape))
+        return table.index_select(0, values), counts
+
+    def grow(self, sizes: Sequence[int], generator: Generator) -> None:
+        """Enlarge the vocabularies to `sizes`, in place.
+
+        Known values keep their codes and vectors, and new ones start where unseen ones stand, so
+        no prediction moves. Only a field that had no value at all starts at random. The table
+        becomes a new parameter: make the optimiser afterwards.
+        """
+        sizes = tuple(sizes)
+        if len(sizes) != len(self.sizes) or any(map(operator.lt, sizes, self.sizes)):
+            raise DataError(f"Vocabularies only grow, but sizes {self.sizes} would be {sizes}.")
+        if sizes == self.sizes:
+            return
+        blocks = []
+        for block, size in zip(self.table.detach().split(self.sizes), sizes, strict=True):
+            if len(block):
+                blocks += [block, block.mean(0).expand(size - len(block), -1)]
+            else:
+                blocks.append(normal((size, self.dim), self.scale, generator).to(block))
+        self.table = nn.Parameter(torch.cat(blocks), self.table.requires_grad)
+        self.sizes = sizes
+
+    def _locate(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a table that holds a vector for every code, and each code's row in it."""
+        sizes = torch.tensor(self.sizes, dtype=torch.int64, device=codes.device)
+        index = codes + (sizes.cumsum(0) - sizes)
+        unseen = (codes < 0) | (codes >= sizes)
+        if not unseen.any():
+            return self.table, index
+        means = [block.sum(0) / max(len(block), 1) for block in self.table.split(self.sizes)]
+        spare = len(self.table) + torch.arange(len(sizes), device=codes.device)
+        return torch.cat([self.table, torch.stack(means)]), torch.where(unseen, spare, index)
+
+
+def grow(module: nn.Module, sizes: Sequence[int], generator: Generator) -> None:
+    """Grow every `FieldEmbeddings` inside `module`, which may be a user's own, to `sizes`."""
+    for part in module.modules():
+        if isinstance(part, FieldEmbeddings):
+            part.grow(sizes, generator)
