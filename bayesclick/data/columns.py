@@ -1,7 +1,9 @@
 """Finding a table's columns, and reading one as ranks or as counts."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +23,7 @@ _LOOKALIKES = {
     "rank": ("position", "pos", "ordinal", "ranks", "positions"),
     "click": ("clicks", "clicked", "is_click", "is_clicked"),
 }
+_NUMBER = re.compile(r"\+?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?")
 _TRUE = ("true", "t", "yes", "y")
 _FALSE = ("false", "f", "no", "n")
 
@@ -48,14 +51,22 @@ class Roles:
     time: str | None = "time"
     satisfied: str | None = "satisfied"
 
-    def found_in(self, names: Sequence[str], required: Sequence[str] = ("page", "doc")) -> "Roles":
-        """Match the names against a table's, in any letter case."""
+    def found_in(
+        self,
+        names: Sequence[str],
+        required: Sequence[str] = ("page", "doc"),
+        optional: Sequence[str] = (),
+    ) -> "Roles":
+        """Match the names against a table's, in any letter case.
+
+        A column may be absent if it is `optional`, or has its default name and is not `required`.
+        """
         found = {role: name and find(name, names) for role, name in vars(self).items()}
         if self.time == "time" and not found["time"]:
             found["time"] = find("timestamp", names)
         spare = [name for name in names if name not in found.values()]
         for role, wanted in vars(self).items():
-            if found[role]:
+            if found[role] or role in optional:
                 continue
             if role in required or wanted not in (role, None):
                 raise DataError(
@@ -69,6 +80,31 @@ class Roles:
                         f"Pass {role}={name!r} to use it, or {role}=None to go without."
                     )
         return Roles(**found)
+
+
+def columns_of(frame: pd.DataFrame | pa.Table) -> dict[str, Any]:
+    """A table's columns by name. A named index counts as columns."""
+    if isinstance(frame, pd.DataFrame):
+        pairs = [(str(name), column) for name, column in frame.items()]
+        levels = [name for name in frame.index.names if name is not None and name not in frame]
+        pairs += [(str(name), pd.Series(frame.index.get_level_values(name))) for name in levels]
+    elif isinstance(frame, pa.Table | pa.RecordBatch):
+        pairs = list(zip(frame.schema.names, frame.columns, strict=True))
+    else:
+        raise DataError(
+            f"Expected a pandas DataFrame or an Arrow table, not {type(frame).__name__}. "
+            "To read a file, use read_log."
+        )
+    columns = dict(pairs)
+    if len(columns) < len(pairs):
+        for name in columns:
+            find(name, [name for name, _ in pairs])  # raises at the repeated name
+    return columns
+
+
+def looks_like_role(name: str) -> bool:
+    """Whether a column has one of the other names that a standard column often has."""
+    return plain(name) == "timestamp" or any(plain(name) in each for each in _LOOKALIKES.values())
 
 
 def plain(name: str) -> str:
@@ -142,12 +178,27 @@ def refuse_missing(column: pa.Array, name: str) -> None:
 
 def counts(column: pa.Array, name: str) -> np.ndarray:
     """A column of counts, which may be written as true and false, or yes and no."""
-    return _whole_numbers(column, name, "a count. Use 0, 1, 2, ..., true or false, yes or no", True)
+    return _numbers(column, name, "a count. Use 0, 1, 2, ..., true, false, yes or no", words=True)
+
+
+def flags(column: pa.Array, name: str, least: float | None = None) -> np.ndarray:
+    """Whether each count is above 0, or each time reaches `least`. An empty cell means no."""
+    column = decoded(column)
+    known = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+    marks = np.zeros(len(column), bool)
+    try:
+        if least is None:
+            marks[known] = counts(column.drop_null(), name) > 0
+        else:
+            marks[known] = _numbers(column.drop_null(), name, "a dwell time", whole=False) >= least
+    except RowError as error:
+        raise RowError(known[error.row], error.problem) from None
+    return marks
 
 
 def ranks(column: pa.Array, name: str) -> np.ndarray:
     """A column of ranks as they are written, in a new int32 array."""
-    numbers = _whole_numbers(column, name, "a rank. Use whole numbers from 0 or from 1", False)
+    numbers = _numbers(column, name, "a rank. Use whole numbers from 0 or from 1")
     if len(numbers) and numbers.max() > MAX_RANK:
         row = int(np.argmax(numbers > MAX_RANK))
         raise RowError(
@@ -158,35 +209,34 @@ def ranks(column: pa.Array, name: str) -> np.ndarray:
     return numbers.astype(np.int32)
 
 
-def _whole_numbers(column: pa.Array, name: str, meaning: str, flags: bool) -> np.ndarray:
+def _numbers(
+    column: pa.Array, name: str, meaning: str, words: bool = False, whole: bool = True
+) -> np.ndarray:
     column = decoded(column)
     refuse_missing(column, name)
     if is_text(column):
         spellings = column.dictionary_encode()
-        values = [_spelled_number(text, flags) for text in spellings.dictionary.to_pylist()]
+        values = [_spelled_number(text, words) for text in spellings.dictionary.to_pylist()]
         numbers = np.array(values, np.float64)[spellings.indices.to_numpy()]
     elif pa.types.is_decimal(column.type):
         numbers = column.cast(pa.float64()).to_numpy()
     elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         numbers = column.to_numpy()
-    elif flags and pa.types.is_boolean(column.type):
+    elif words and pa.types.is_boolean(column.type):
         return column.to_numpy(zero_copy_only=False).view(np.uint8)
     else:
         numbers = np.full(len(column), np.nan)
     wrong = numbers < 0
     if numbers.dtype.kind == "f":
-        wrong |= ~np.isfinite(numbers) | (numbers != np.floor(numbers))
+        wrong |= ~np.isfinite(numbers) | (whole & (numbers != np.floor(numbers)))
     if wrong.any():
         row = int(wrong.argmax())
         raise RowError(row, f"column {name!r} holds {shown(column[row])}, which is not {meaning}.")
     return numbers
 
 
-def _spelled_number(text: str, flags: bool) -> float:
+def _spelled_number(text: str, words: bool) -> float:
     text = text.strip().casefold()
-    if flags and text in _TRUE + _FALSE:
+    if words and text in _TRUE + _FALSE:
         return float(text in _TRUE)
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return np.nan
+    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else np.nan

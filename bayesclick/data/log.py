@@ -2,17 +2,20 @@
 
 import copy
 import html
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import Roles, RowError, counts, find, ranks, to_arrow
+from bayesclick.data.columns import Roles, RowError, columns_of, counts, flags, ranks, to_arrow
 from bayesclick.data.features import typed_features
 from bayesclick.data.ids import Ids, comparable, encode
 from bayesclick.data.layout import arrange, query_of_pages, spans, starts_of
+from bayesclick.data.lists import explode, holds_lists
 from bayesclick.data.times import chronological
 from bayesclick.errors import DataError
 
@@ -25,7 +28,8 @@ class ClickLog:
     Parameters
     ----------
     frame : pandas.DataFrame or pyarrow.Table
-        One row for each result shown, in any order. Columns not named below are features.
+        One row for each result shown, in any order; or one row a page, with lists.
+        Columns not named below are features.
     page, doc : str
         The columns with the id of the list of results, and of the document.
     query : str or None
@@ -42,6 +46,8 @@ class ClickLog:
         Exceptions to the rule that features of floats, and no others, are numeric.
     first_rank : {0, 1}, optional
         The top position. By default 0 if any rank in the log is 0, and otherwise 1.
+    long_dwell : float, optional
+        Read the `satisfied` column as dwell times, and count this long or longer as satisfied.
 
     Attributes
     ----------
@@ -81,13 +87,32 @@ class ClickLog:
         categorical: str | Sequence[str] = (),
         numeric: str | Sequence[str] = (),
         first_rank: int | None = None,
+        long_dwell: float | None = None,
     ) -> None:
-        columns = columns_of(frame)
-        roles = Roles(page, query, doc, rank, click, time, satisfied).found_in(list(columns))
-        if not len(frame):
-            raise DataError("The log is empty: it has no rows. Give one row for each result shown.")
         if first_rank not in (None, 0, 1):
             raise DataError(f"first_rank must be 0 or 1, not {first_rank!r}.")
+        columns = columns_of(frame)
+        roles = Roles(page, query, doc, rank, click, time, satisfied)
+        repairs: Counter[str] = Counter()
+        parents = None
+        if holds_lists(columns, roles):
+            columns, parents = explode(columns, roles, 0, repairs)
+        roles = roles.found_in(list(columns))
+        if long_dwell is not None and roles.satisfied is None:
+            raise DataError("long_dwell= needs the column of dwell times. Name it with satisfied=.")
+        self.report: dict[str, int] = dict(+repairs)
+        try:
+            self._read(columns, roles, first_rank, long_dwell)
+            self._read_features(columns, roles, categorical, numeric)
+        except RowError as error:
+            row = error.row if parents is None else parents[error.row]
+            raise RowError(row, error.problem) from None
+
+    def _read(
+        self, columns: dict[str, Any], roles: Roles, first_rank: int | None, dwell: float | None
+    ) -> None:
+        if not len(columns[str(roles.doc)]):
+            raise DataError("The log is empty: it has no rows. Give one row for each result shown.")
 
         def read(name: str | None, parse: Any) -> Any:
             return None if name is None else parse(to_arrow(columns[name]), name)
@@ -95,7 +120,6 @@ class ClickLog:
         written_rank = read(roles.rank, ranks)
         layout = arrange(read(roles.page, comparable), written_rank)
         self.starts, self.page_ids, self.order = layout.starts, layout.page_ids, layout.order
-        self.report: dict[str, int] = {}
         self._stream_rows: np.ndarray | int = 0
 
         if roles.query is None:
@@ -105,11 +129,20 @@ class ClickLog:
         docs = encode(read(roles.doc, comparable))
         self.doc = Ids(self._sorted(docs.codes), docs.values)
         self._set_ranks(written_rank, first_rank)
-        self._set_clicks(read(roles.click, counts), read(roles.satisfied, _flags))
+        self._set_clicks(
+            read(roles.click, counts), read(roles.satisfied, partial(flags, least=dwell))
+        )
 
+    def _read_features(
+        self,
+        columns: dict[str, Any],
+        roles: Roles,
+        categorical: str | Sequence[str],
+        numeric: str | Sequence[str],
+    ) -> None:
         taken = [getattr(roles, role) for role in _STANDARD_NAMES]
         others = {name: column for name, column in columns.items() if name not in taken}
-        features = typed_features(others, len(frame), categorical, numeric)
+        features = typed_features(others, len(self.rank), categorical, numeric)
         features.columns = pd.Index([_feature_name(name, columns) for name in others], dtype=object)
         self.features = _rows_of(features, self.order)
         self._time = roles.time if roles.time in self.features else None
@@ -142,8 +175,8 @@ class ClickLog:
             self._count("satisfied results with no click, not counted", satisfied & ~self.click)
             self.satisfied = satisfied & self.click
 
-    def _count(self, reason: str, flags: np.ndarray) -> None:
-        if count := int(np.count_nonzero(flags)):
+    def _count(self, reason: str, faults: np.ndarray) -> None:
+        if count := int(np.count_nonzero(faults)):
             self.report[reason] = count
 
     def __len__(self) -> int:
@@ -164,6 +197,10 @@ class ClickLog:
         log._stream_rows = rows
         return log
 
+    def shifted(self, rows: int) -> "ClickLog":
+        """This chunk, with `rows` more input rows before it."""
+        return self.placed(self._stream_rows + rows)
+
     def to_pandas(self) -> pd.DataFrame:
         """The long table: standard column names, ranks from 1, and rows in input order.
 
@@ -176,9 +213,9 @@ class ClickLog:
             "doc": self.doc.decode().to_pandas(),
             "rank": self.rank.astype(np.int64),
         }
-        for name, flags in (("click", self.click), ("satisfied", self.satisfied)):
-            if flags is not None:
-                columns[name] = flags.astype(np.int64)
+        for name, marks in (("click", self.click), ("satisfied", self.satisfied)):
+            if marks is not None:
+                columns[name] = marks.astype(np.int64)
         frame = pd.DataFrame({**columns, **dict(self.features.items())})
         if self.order is None:
             return frame
@@ -256,37 +293,6 @@ class ClickLog:
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"<p><b>ClickLog</b>: {self._summary()}</p><ul>{notes}</ul>{head}</div>"
         )
-
-
-def columns_of(frame: pd.DataFrame | pa.Table) -> dict[str, Any]:
-    """A table's columns by name. A named index counts as columns."""
-    if isinstance(frame, pd.DataFrame):
-        pairs = [(str(name), column) for name, column in frame.items()]
-        levels = [name for name in frame.index.names if name is not None and name not in frame]
-        pairs += [(str(name), pd.Series(frame.index.get_level_values(name))) for name in levels]
-    elif isinstance(frame, pa.Table | pa.RecordBatch):
-        pairs = list(zip(frame.schema.names, frame.columns, strict=True))
-    else:
-        raise DataError(
-            f"Expected a pandas DataFrame or an Arrow table, not {type(frame).__name__}. "
-            "To read a file, use read_log."
-        )
-    columns = dict(pairs)
-    if len(columns) < len(pairs):
-        for name in columns:
-            find(name, [name for name, _ in pairs])  # raises at the repeated name
-    return columns
-
-
-def _flags(column: pa.Array, name: str) -> np.ndarray:
-    """Satisfaction is often logged only where there is a click, so an empty cell means no."""
-    flags = np.zeros(len(column), bool)
-    known = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
-    try:
-        flags[known] = counts(column.drop_null(), name) > 0
-    except RowError as error:
-        raise RowError(known[error.row], error.problem) from None
-    return flags
 
 
 def _feature_name(name: str, columns: dict[str, Any]) -> str:

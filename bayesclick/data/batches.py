@@ -1,0 +1,161 @@
+"""What every reader hands on: batches of long rows, and how to turn them into a log."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bayesclick.data.columns import Roles, RowError, decoded, find, to_arrow
+from bayesclick.data.features import named_features
+from bayesclick.data.ids import comparable
+from bayesclick.data.log import ClickLog
+from bayesclick.data.spelling import spelled_feature, spelled_ids
+from bayesclick.errors import DataError
+
+# Each row carries its file's number and its own, packed in one integer, for messages.
+ORIGIN = "\0origin"
+FILE_SHIFT = 40
+
+
+@dataclass
+class Reading:
+    """What the user asked of a read, and what its reader learns on the way."""
+
+    files: dict[str, Any]
+    roles: Roles = field(default_factory=Roles)
+    features: Sequence[str] | None = None
+    categorical: Sequence[str] = ()
+    numeric: Sequence[str] = ()
+    first_rank: int | None = None
+    long_dwell: float | None = None
+    encoding: str = "utf-8"
+    decimal: str | None = None
+    report: Counter[str] = field(default_factory=Counter)
+    # The columns that came as text from a format with no types, and its usual decimal mark.
+    spelled: set[str] = field(default_factory=set)
+    usual_decimal: str = "."
+
+    def locate(self, origin: int, unit: str = "row") -> str:
+        """Where a row came from, for a message."""
+        name, file = list(self.files.items())[origin >> FILE_SHIFT]
+        row = origin & ((1 << FILE_SHIFT) - 1)
+        return f"{file if isinstance(file, Path) else name}, {unit} {row}"
+
+    @contextmanager
+    def locating(self, table: pa.Table) -> Iterator[None]:
+        """Name the file and row of a fault found in `table`."""
+        try:
+            yield
+        except RowError as error:
+            where = self.locate(table[ORIGIN][error.row].as_py())
+            raise DataError(f"{where}: {error.problem}") from None
+
+    def empty(
+        self, detail: str = "it has no rows. Give one row for each result shown"
+    ) -> DataError:
+        """The error for a log with nothing in it."""
+        name, file = next(iter(self.files.items()))
+        more = f" and {len(self.files) - 1} more files" if len(self.files) > 1 else ""
+        return DataError(
+            f"The log in {file if isinstance(file, Path) else name}{more} is empty: {detail}."
+        )
+
+
+class Batches(ABC):
+    """A log's rows in input order. Every pass over them gives the same batches."""
+
+    reading: Reading
+    roles: Roles  # the batches' own column names, known from the first batch on
+    whole_pages = False  # whether pages are known to be contiguous, with distinct ids
+
+    @abstractmethod
+    def read(self, keys_only: bool = False) -> Iterator[pa.Table]:
+        """One pass. With `keys_only`, only the page, the rank and `ORIGIN` need be there."""
+
+    def to_log(self, table: pa.Table, first_rank: int | None) -> ClickLog:
+        """Validate whole pages. The log takes over the counts made since the last one."""
+        reading, roles = self.reading, self.roles
+        columns = {name: table[name] for name in table.column_names if name != ORIGIN}
+        with reading.locating(table):
+            as_written = named_features(reading.categorical, list(columns), "categorical")
+            for name in [name for name in columns if name in reading.spelled]:
+                columns[name] = self._typed(columns[name], name, name in as_written)
+            log = ClickLog(
+                pa.table(columns),
+                **vars(roles),
+                categorical=reading.categorical,
+                numeric=reading.numeric,
+                first_rank=first_rank,
+                long_dwell=reading.long_dwell,
+            )
+        log.report = dict(+reading.report + Counter(log.report))
+        reading.report.clear()
+        return log
+
+    def _typed(self, column: pa.ChunkedArray, name: str, as_written: bool) -> Any:
+        reading, roles = self.reading, self.roles
+        if name in (roles.page, roles.query, roles.doc):
+            if pa.types.is_dictionary(column.type):
+                return column
+            return spelled_ids(column, name, is_query=name == roles.query)
+        if name in (roles.rank, roles.click):
+            return column
+        if as_written:
+            return spelled_ids(column, name, is_query=True)
+        return spelled_feature(column, name, reading.decimal, reading.usual_decimal, reading.report)
+
+    def concat(self, tables: list[pa.Table]) -> pa.Table:
+        """Batches as one table. Where their types for a column disagree, text holds them all."""
+        kinds: dict[str, set[pa.DataType]] = {}
+        for schema in {table.schema for table in tables}:
+            for column in schema:
+                kinds.setdefault(column.name, set()).update({column.type} - {pa.null()})
+        ids = (self.roles.page, self.roles.query, self.roles.doc)
+        for name, seen in kinds.items():
+            if len(seen) > 1:
+                tables = self._unified(tables, name, seen, name in ids)
+        return pa.concat_tables(tables, promote_options="default")
+
+    def _unified(
+        self, tables: list[pa.Table], name: str, kinds: set[pa.DataType], is_id: bool
+    ) -> list[pa.Table]:
+        def converted(table: pa.Table, kind: pa.DataType) -> pa.Table:
+            if name not in table.column_names:
+                return table
+            with self.reading.locating(table):
+                column = to_arrow(table[name])
+                column = decoded(comparable(column, name) if is_id else column)
+            return table.set_column(table.column_names.index(name), name, column.cast(kind))
+
+        try:
+            schemas = [pa.schema({name: kind}) for kind in kinds]
+            kind = pa.unify_schemas(schemas, promote_options="permissive").field(name).type
+            kind = pa.int64() if is_id and pa.types.is_floating(kind) else kind
+            return [converted(table, kind) for table in tables]
+        except pa.ArrowException:
+            if not is_id:
+                self.reading.spelled.add(name)
+        try:
+            return [converted(table, pa.large_string()) for table in tables]
+        except pa.ArrowException:
+            raise DataError(
+                f"Column {name!r} has types that cannot be combined: "
+                f"{', '.join(sorted(map(str, kinds)))}. Give it one type in every file."
+            ) from None
+
+    def wanted_features(self, names: Sequence[str]) -> list[str]:
+        """Those of these columns that are to be kept as features."""
+        if self.reading.features is None:
+            return list(names)
+        return [match for name in self.reading.features if (match := find(name, names))]
+
+
+def origins(table: pa.Table) -> np.ndarray:
+    """The `ORIGIN` of each row."""
+    return table[ORIGIN].to_numpy()
