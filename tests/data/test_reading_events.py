@@ -286,7 +286,7 @@ def test_two_tables_never_merge_pages(tmp_path):
     clicks = pd.DataFrame({"search": [8], "sku": [2]})
     with pytest.raises(DataError, match="two results at rank"):
         read_log(IMPRESSIONS.assign(sku=range(5)), clicks=clicks, **NAMES)
-    with pytest.raises(DataError, match="two queries"):
+    with pytest.raises(DataError, match="row 3: page 8"):
         read_log(
             IMPRESSIONS.assign(query=["tea", "tea", "jam", "pie", "jam"]), clicks=clicks, **NAMES
         )
