@@ -62,7 +62,10 @@ class FwFM(FM):
         self.strengths = nn.Parameter(self.embeddings.table.new_ones(fields, fields).triu(1))
 
     def interact(self, embedded: Tensor) -> Tensor:
-        return (embedded @ embedded.mT * self.strengths.triu(1)).sum((1, 2))
+        # With fields first this is one matrix product, not a small one for each row.
+        by_field = embedded.transpose(0, 1).contiguous()
+        partners = torch.tensordot(self.strengths.triu(1), by_field, 1)
+        return (by_field * partners).sum(0).sum(1)
 
 
 class DeepFM(FM):

@@ -40,9 +40,9 @@ class CL4CTR:
         Whether `L_u` is included.
     """
 
-    alpha: float = 1.0
-    beta: float = 0.01
-    mask: str = "random"
+    alpha: float = 0.1
+    beta: float = 0.005
+    mask: str = "dimension"
     rate: float = 0.5
     encoder: str = "mlp"
     uniformity: bool = True

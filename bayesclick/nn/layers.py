@@ -98,5 +98,6 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map ``[rows, fields, dim]`` to the same shape."""
         attention = (self.query(x) @ x.mT * x.shape[-1] ** -0.5).softmax(-1)
-        x = self.norms[0](x + self.value(attention @ x))
-        return self.norms[1](x + self.contract(self.expand(x).relu()))
+        tokens = self.norms[0](self.value((attention @ x).flatten(0, 1)).add_(x.flatten(0, 1)))
+        tokens = self.norms[1](self.contract(self.expand(tokens).relu_()).add_(tokens))
+        return tokens.view_as(x)
