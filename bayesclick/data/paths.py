@@ -149,7 +149,10 @@ def lines_of(block: bytes, first_line: int) -> tuple[pa.Table, int]:
     text = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
     text = pc.ascii_rtrim(text, "\r\n\t ")
     table = pa.table({"text": text, "line": np.arange(len(text)) + first_line})
-    return table.filter(pc.greater(pc.binary_length(text), 0)), first_line + len(breaks)
+    filled = pc.greater(pc.binary_length(text), 0)
+    if filled.false_count == 1 and not filled[-1].as_py():  # the usual case needs no copy
+        return table[:-1], first_line + len(breaks)
+    return table.filter(filled), first_line + len(breaks)
 
 
 def text_lines(path: Path, encoding: str, report: Counter[str]) -> Iterator[pa.Table]:

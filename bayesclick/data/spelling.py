@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayesclick.data.columns import RowError, first_true, is_text, shown, to_arrow
+from bayesclick.data.layout import runs
 
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-"])
 _FLAGS = pa.array(["false", "true"])
@@ -16,11 +17,40 @@ _SPACES = "[ '\u00a0\u202f\u2019]"
 def exact_integers(text: pa.Array) -> pa.Array | None:
     """The integers that `text` spells, if writing them back gives the same text: not ``007``."""
     try:
+        text[:16].cast(pa.int64())  # a cast that fails is slow, so fail on a few
         numbers = text.cast(pa.int64())
     except pa.ArrowInvalid:
         return None
+    if all(map(_plain_digits, getattr(text, "chunks", [text]))):
+        return numbers
     same = pc.all(pc.equal(numbers.cast(text.type), text), min_count=0).as_py()
     return numbers if same else None
+
+
+def _plain_digits(text: pa.Array) -> bool:
+    """A quick proof from the bytes alone: only digits, and no zero in front of another."""
+    if text.type != pa.large_string() or text.null_count or not len(text):
+        return False
+    _, offsets, data = text.buffers()
+    starts = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
+    characters = np.frombuffer(data, np.uint8)
+    used = characters[starts[0] : starts[-1]]
+    if used.min() < ord("0") or used.max() > ord("9"):
+        return False
+    if len(used) == len(text):
+        return True
+    zeros = np.flatnonzero(characters[starts[:-1]] == ord("0"))
+    return bool((starts[zeros + 1] - starts[zeros] == 1).all())
+
+
+def _distinct(text: pa.Array) -> pa.DictionaryArray:
+    """What belongs to a page repeats down its rows, and needs hashing only once a run."""
+    if text.null_count or len(text) < 1000 or len(runs(text[:1000])) > 500:
+        return text.dictionary_encode()
+    starts = runs(text)
+    heads = text.take(starts[:-1]).dictionary_encode()
+    codes = np.repeat(heads.indices.to_numpy(), np.diff(starts))
+    return pa.DictionaryArray.from_arrays(codes, heads.dictionary, safe=False)
 
 
 def spelled_ids(column: pa.ChunkedArray, name: str, is_query: bool) -> pa.Array:
@@ -28,7 +58,7 @@ def spelled_ids(column: pa.ChunkedArray, name: str, is_query: bool) -> pa.Array:
     text = to_arrow(column)
     if not is_text(text):
         return text
-    distinct = text.dictionary_encode()
+    distinct = _distinct(text)
     values = distinct.dictionary
     if pc.all(pc.ends_with(values, ".0")).as_py():
         numbers = exact_integers(pc.utf8_slice_codeunits(values, 0, -2))
@@ -58,7 +88,7 @@ def spelled_feature(
     text = to_arrow(column)
     if not is_text(text):
         return text
-    distinct = text.dictionary_encode()
+    distinct = _distinct(text)
     words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct.dictionary))
     words = pc.if_else(pc.is_in(words, _MISSING.cast(words.type)), None, words)
     known = len(words) - words.null_count

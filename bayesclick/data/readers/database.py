@@ -22,6 +22,7 @@ def database() -> Iterator[Connection]:
         settings: dict[str, Any] = {
             "temp_directory": folder,
             "memory_limit": _MEMORY,
+            "checkpoint_threshold": "1000TB",  # a checkpoint compresses, and doubles a load's time
             "threads": min(pa.cpu_count(), _MOST_THREADS),
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
@@ -49,4 +50,6 @@ def fetch(connection: Connection, query: str, *parameters: Any) -> Iterator[pa.T
 
 def as_block(connection: Connection, table: pa.Table) -> None:
     """Let queries read `table` under the name ``block``."""
-    connection.register("block", table)
+    # Each thread scans batches of its own, so there must be several.
+    batches = table.to_batches(max(len(table) // _MOST_THREADS, 2048))
+    connection.register("block", pa.Table.from_batches(batches, table.schema))

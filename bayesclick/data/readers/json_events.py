@@ -11,12 +11,13 @@ from bayesclick.data.readers.records import records
 
 _MOST_FIELDS = 100
 
-# Both formats allow ISO 8601 or milliseconds since 1970. Nothing before year 1 or after 9999.
+# Both formats allow ISO 8601 or milliseconds since 1970. Only an offset needs the slow time zones.
 _MOMENT = """
-CREATE MACRO in_range(moment) AS
-    CASE WHEN moment BETWEEN -62135596800000000 AND 253402300799000000 THEN moment::BIGINT END;
-CREATE MACRO microseconds(stamp) AS in_range(coalesce(
-    round(try_cast(stamp AS DOUBLE) * 1000), try(epoch_us(try_cast(stamp AS TIMESTAMPTZ)))));
+CREATE MACRO microseconds(stamp) AS CASE
+    WHEN stamp NOT LIKE '____-%' THEN CASE WHEN abs(try_cast(stamp AS DOUBLE)) < 6e13
+        THEN (try_cast(stamp AS DOUBLE) * 1000)::BIGINT END
+    WHEN stamp LIKE '%Z' THEN epoch_us(try_cast(stamp AS TIMESTAMP))
+    ELSE try(epoch_us(try_cast(stamp AS TIMESTAMPTZ))) END
 """
 
 

@@ -167,8 +167,6 @@ class Tables(Batches):
                 column.null_count
             )
             return column.fill_null("")
-        if exact_integers(column[:16]) is None:
-            return column
         integers = exact_integers(column)
         return column if integers is None else integers
 

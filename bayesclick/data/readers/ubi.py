@@ -34,7 +34,7 @@ SELECT origin, coalesce(r.application, '') AS application, lower(r.action_name) 
        whole(CASE WHEN r.event_attributes.position.ordinal LIKE '{{%'
                   THEN try(r.event_attributes.position.ordinal::JSON ->> 'index')
                   ELSE r.event_attributes.position.ordinal END) AS ordinal
-FROM (SELECT origin, from_json(CASE WHEN contains(text, '"_source"')
+FROM (SELECT origin, from_json(CASE WHEN regexp_matches(text, '^{{\\s*"_(index|id|source)"')
                                     THEN coalesce((text::JSON -> '_source')::VARCHAR, text)
                                     ELSE text END, '{json.dumps(_SHAPE)}') AS r
       FROM block WHERE NOT regexp_matches(text, '^{{\\s*"(index|create)"\\s*:\\s*{{'))
