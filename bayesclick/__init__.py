@@ -1,1 +1,37 @@
-"""Bayesian click models."""
+"""Bayesian click models: relevance from biased clicks, with honest intervals."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bayesclick.data.example import example_log as example_log
+    from bayesclick.data.log import ClickLog as ClickLog
+    from bayesclick.data.source import read_log as read_log
+    from bayesclick.data.source import scan_log as scan_log
+    from bayesclick.errors import DataError as DataError
+    from bayesclick.models import *  # noqa: F403
+    from bayesclick.results.posterior import Posterior as Posterior
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line and the readers start without torch.
+_HOMES = {
+    "data.example": ["example_log"],
+    "data.log": ["ClickLog"],
+    "data.source": ["read_log", "scan_log"],
+    "errors": ["DataError"],
+    "models": ["CCM", "DBN", "DCM", "GCM", "PBM", "SDBN", "UBM", "Cascade", "ClickModel", "load"],
+    "results.posterior": ["Posterior"],
+}
+__all__ = sorted(name for names in _HOMES.values() for name in names)
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,134 @@
+"""From a log's ids and features to lasting codes."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bayesclick.data.log import ClickLog
+from bayesclick.data.numbering import distinct, representatives
+from bayesclick.data.rows import Rows, pair_keys
+from bayesclick.data.vocabulary import Vocabulary, as_ids
+from bayesclick.errors import DataError
+
+RESERVED = (
+    "page",
+    "pair",
+    "rank",
+    "click",
+    "satisfied",
+    "bias",
+    "last_click",
+    "usual_rank",
+    "count",
+)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What a fit has learned about ids: a vocabulary a category, and constants a number.
+
+    Attributes
+    ----------
+    vocabularies
+        For `query`, `doc` and each categorical feature.
+    scalings
+        Each numeric feature's mean and standard deviation, fixed by the first fit.
+    """
+
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    scalings: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def encode(self, log: ClickLog, features: tuple[str, ...] = ()) -> tuple["Encoder", Rows]:
+        """The encoder grown by the log's new ids, and the log as numbers."""
+        grown = replace(self, vocabularies=dict(self.vocabularies), scalings=dict(self.scalings))
+        keys, pair = grown._pairs(log)
+        columns, levels = {"pair": pair, "rank": log.rank}, {"pair": keys}
+        for name, observed in (("click", log.click), ("satisfied", log.satisfied)):
+            if observed is not None:
+                columns[name] = observed
+        for name in features:
+            if name in RESERVED:
+                raise DataError(f"A feature cannot be called {name!r}. Rename the column.")
+            if name not in ("query", "doc"):
+                columns[name], used = grown._feature(name, _find(log.features, name))
+                levels |= {} if used is None else {name: used}
+        return grown, Rows.of_pairs(log.starts, columns, levels)
+
+    def ids(self, name: str, codes: np.ndarray) -> pd.Series:
+        """The user's own ids for some codes."""
+        values = self.vocabularies[name].values.take(codes)
+        nullable = {pa.int64(): pd.Int64Dtype()}.get if values.null_count else None
+        return values.to_pandas(types_mapper=nullable).rename(name)
+
+    def _codes(self, name: str, ids: pa.Array) -> np.ndarray:
+        self.vocabularies[name], codes = self.vocabularies.get(name, Vocabulary()).extend(ids)
+        return codes
+
+    def _pairs(self, log: ClickLog) -> tuple[np.ndarray, np.ndarray]:
+        query, doc = np.repeat(log.query.codes, np.diff(log.starts)), log.doc.codes
+        owner = np.zeros(len(log.doc.values), query.dtype)
+        owner[doc] = query
+        if np.array_equal(owner.take(doc), query):  # the document alone names the pair
+            docs, pair = distinct(doc)
+            queries = owner[docs]
+        else:
+            both, pair = distinct(query.astype(np.int64) * len(owner) + doc)
+            queries, docs = np.divmod(both, len(owner))
+
+        def lasting(name: str, ids: pa.Array, codes: np.ndarray) -> np.ndarray:
+            used, places = distinct(codes)
+            return self._codes(name, ids.take(used))[places]
+
+        keys, places = distinct(
+            pair_keys(
+                lasting("query", log.query.values, queries), lasting("doc", log.doc.values, docs)
+            )
+        )
+        return keys, places.take(pair)
+
+    def _feature(self, name: str, values: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
+        """A feature's column, and its levels if it is a category. The first fit fixes which."""
+        floats = pd.api.types.is_float_dtype(values.dtype)
+        if name in self.scalings or (floats and name not in self.vocabularies):
+            return self._standardised(name, values), None
+        places, labels = pd.factorize(values, use_na_sentinel=False)
+        ids = as_ids(pd.Series(np.asarray(labels, dtype=object))).dictionary_encode("encode")
+        return ids.indices.to_numpy()[places], self._codes(name, ids.dictionary)
+
+    def _standardised(self, name: str, values: pd.Series) -> np.ndarray:
+        given = values.astype(object) if isinstance(values.dtype, pd.CategoricalDtype) else values
+        numbers = pd.to_numeric(given, errors="coerce").to_numpy(float, na_value=np.nan)
+        bad = ~np.isfinite(numbers) & values.notna().to_numpy()
+        if bad.any():
+            raise DataError(
+                f"The feature {name!r} is numeric, but holds {values[bad].iloc[0]!r}. "
+                "Give a finite number, or leave the cell empty."
+            )
+        if name not in self.scalings:
+            known = numbers[~np.isnan(numbers)]
+            centre = float(known.mean()) if len(known) else 0.0
+            varies = len(known) and known.min() < known.max()
+            self.scalings[name] = centre, float(known.std()) if varies else abs(centre) or 1.0
+        centre, spread = self.scalings[name]
+        return ((numbers - centre) / spread).astype(np.float32)
+
+
+def _find(features: pd.DataFrame, name: str) -> pd.Series:
+    matches = [c for c in features if c == name] or [
+        c for c in features if str(c).casefold() == name.casefold()
+    ]
+    if len(matches) != 1:
+        raise DataError(
+            f"The model needs the feature column {name!r}, but the log's features are "
+            f"{list(features)}. Add the column, or correct its name."
+        )
+    return features[matches[0]]
+
+
+def last_values(rows: Rows, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """For each pair, the features that it was last shown with, categories as lasting codes."""
+    last = representatives(rows.columns["pair"], len(rows.keys)) if names else np.arange(0)
+    values = {name: rows.column(name, last) for name in names}
+    return {k: rows.levels[k][v] if k in rows.levels else v for k, v in values.items()}

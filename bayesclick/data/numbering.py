@@ -1,0 +1,45 @@
+"""Small NumPy tools for numbering and grouping."""
+
+import numpy as np
+import pandas as pd
+
+
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values of non-negative `keys`, and each key's place among them."""
+    if not len(keys):
+        return keys, keys.astype(np.int32)
+    low, high = int(keys.min()), int(keys.max())
+    if high - low < 16 * len(keys):
+        keys = keys - low if low else keys
+        seen = np.zeros(high - low + 1, bool)
+        seen[keys] = True
+        values, places = np.flatnonzero(seen), np.empty(len(seen), np.int32)
+        places[values] = np.arange(len(values), dtype=np.int32)
+        return values + low, places.take(keys)
+    codes, values = pd.factorize(keys)
+    order, places = np.argsort(values), np.empty(len(values), np.int32)
+    places[order] = np.arange(len(values), dtype=np.int32)
+    return values[order], places.take(codes)
+
+
+def representatives(places: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` groups, the last position that belongs to it."""
+    positions = np.empty(count, np.int64)
+    positions[places] = np.arange(len(places))
+    return positions
+
+
+def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """`arange(start, stop)` for each pair, joined."""
+    sizes = stops - starts
+    return np.repeat(stops - sizes.cumsum(), sizes) + np.arange(sizes.sum())
+
+
+def run_starts(ordered: np.ndarray) -> np.ndarray:
+    """Where each run of equal values begins."""
+    return np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)])
+
+
+def padded(values: np.ndarray, size: int) -> np.ndarray:
+    """`values` with zeros added to make `size`."""
+    return np.concatenate([values, np.zeros(size - len(values), values.dtype)])

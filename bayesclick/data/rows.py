@@ -1,0 +1,135 @@
+"""One chunk of a log as plain numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from bayesclick.data.numbering import distinct, ranges
+
+DOC_BITS = 32
+LENGTHS = "page"  # a name that no feature can have
+
+
+def pair_keys(queries: np.ndarray, docs: np.ndarray) -> np.ndarray:
+    """One integer a pair, which sorts by query."""
+    return queries.astype(np.int64) << DOC_BITS | docs
+
+
+def queries_of(keys: np.ndarray) -> np.ndarray:
+    return keys >> DOC_BITS
+
+
+def docs_of(keys: np.ndarray) -> np.ndarray:
+    return keys & (1 << DOC_BITS) - 1
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Results in page order.
+
+    Attributes
+    ----------
+    starts
+        [pages + 1]: each page's first row.
+    columns
+        A value a row: `pair`, `rank`, whatever was observed (`click`), and the features.
+        Floats are numbers; a category is a place in its `levels`.
+    levels
+        For each category, the lasting codes of the values that this chunk uses, so that the work
+        is in proportion to the chunk. Those of `pair` are sorted pair keys.
+    by_pair
+        Columns that are a function of the pair, a value a pair.
+    reach
+        The deepest rank of the chunk that these rows were taken from.
+    """
+
+    starts: np.ndarray
+    columns: dict[str, np.ndarray]
+    levels: dict[str, np.ndarray]
+    by_pair: dict[str, np.ndarray] = field(default_factory=dict)
+    reach: int = 1
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.levels["pair"]
+
+    @cached_property
+    def deepest(self) -> int:
+        return int(self.columns["rank"].max(initial=self.reach))
+
+    def column(self, name: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """One column at some rows."""
+        if name in self.by_pair:
+            return self.by_pair[name].take(self.column("pair", rows))
+        values = self.columns[name]
+        return values[rows] if isinstance(rows, slice) else values.take(rows)
+
+    def take(self, pages: np.ndarray) -> "Rows":
+        """Some of the pages, with only their own pairs."""
+        starts, stops = self.starts[pages], self.starts[pages + 1]
+        rows = ranges(starts, stops)
+        columns = {name: values.take(rows) for name, values in self.columns.items()}
+        pairs, columns["pair"] = distinct(columns["pair"])
+        return Rows(
+            np.r_[0, (stops - starts).cumsum()],
+            columns,
+            self.levels | {"pair": self.keys[pairs]},
+            {name: values[pairs] for name, values in self.by_pair.items()},
+            self.deepest,
+        )
+
+    def adding(self, **columns: np.ndarray) -> "Rows":
+        return replace(self, columns=self.columns | columns)
+
+    def without(self, *names: str) -> "Rows":
+        return replace(self, columns={k: v for k, v in self.columns.items() if k not in names})
+
+    def pair_counts(self) -> np.ndarray:
+        """[4, pair]: impressions, clicks, and the sums of log rank and of its square."""
+        pair, size = self.columns["pair"].astype(np.intp), len(self.keys)
+        clicks, log_rank = self.columns.get("click"), np.log(self.columns["rank"], dtype=np.float32)
+        shown = self.columns.get("count")
+        if clicks is None or clicks.dtype == bool:
+            clicks = np.bincount(pair[:0] if clicks is None else pair[clicks], minlength=size)
+        else:
+            clicks = np.bincount(pair, clicks, size)
+        sums = (np.bincount(pair, x, size) for x in (log_rank, log_rank * log_rank))
+        return np.stack([np.bincount(pair, shown, size), clicks, *sums])
+
+    def lasting(self) -> dict[str, np.ndarray]:
+        """The columns with lasting codes, which mean the same in every chunk, and page `lengths`."""
+        columns = {k: self.levels[k][v] if k in self.levels else v for k, v in self.columns.items()}
+        return columns | {LENGTHS: np.diff(self.starts)}
+
+    @classmethod
+    def from_lasting(cls, lasting: dict[str, np.ndarray]) -> "Rows":
+        columns, levels = dict(lasting), {}
+        starts = np.r_[0, columns.pop(LENGTHS).cumsum()]
+        for name, values in columns.items():
+            if values.dtype.kind == "i" and name != "rank":
+                levels[name], columns[name] = distinct(values)
+        return cls.of_pairs(starts, columns, levels)
+
+    @classmethod
+    def of_pairs(
+        cls, starts: np.ndarray, columns: dict[str, np.ndarray], levels: dict[str, np.ndarray]
+    ) -> "Rows":
+        """Rows with the `query` and `doc` that their pairs imply."""
+        levels, by_pair = dict(levels), {}
+        for name, part in (("query", queries_of), ("doc", docs_of)):
+            levels[name], by_pair[name] = distinct(part(levels["pair"]))
+        return cls(starts, columns, levels, by_pair)
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    """Chunks as one, with the columns that they all have."""
+    if len(parts) == 1:
+        return parts[0]
+    tables = [part.lasting() for part in parts]
+    names = [name for name in tables[0] if all(name in table for table in tables)]
+    return Rows.from_lasting({k: np.concatenate([table[k] for table in tables]) for k in names})

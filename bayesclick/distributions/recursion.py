@@ -1,0 +1,93 @@
+"""The one recursion behind every click model: is the user still looking?
+
+Tensors here have the rank as their *first* dimension, so that each step reads contiguous memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def advance(
+    looking: Tensor, skipped: Tensor, acts: Tensor, goes_on: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Pass one result.
+
+    Parameters
+    ----------
+    looking
+        The chance that the user has reached this result, given the clicks above.
+    skipped
+        1 for a skip and 0 for a click: also the outcome's chance for a user who has left.
+    acts
+        The outcome's chance for a user who is looking.
+    goes_on
+        The chance that such a user then moves to the next result.
+
+    Returns
+    -------
+    The outcome's chance given the clicks above, and `looking` for the next result.
+    """
+    outcome = torch.lerp(skipped, acts, looking)
+    return outcome, (looking * acts).div_(outcome).mul_(goes_on)
+
+
+def walk(skipped: Tensor, acts: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
+    """Each result's outcome chance, and the chance of having reached it, down a whole page."""
+    looking, outcomes = [acts.new_ones(torch.broadcast_shapes(acts.shape, goes_on.shape)[1:])], []
+    for step in zip(skipped, acts, goes_on, strict=True):
+        outcome, reached = advance(looking[-1], *step)
+        outcomes.append(outcome)
+        looking.append(reached)
+    return torch.stack(outcomes), torch.stack(looking[:-1])
+
+
+def branches(
+    clicks: Tensor, attract: Tensor, after_click: Tensor, after_skip: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`advance`'s last three arguments, on the branch that `clicks` took."""
+    skipped = 1 - clicks
+    acts = torch.addcmul(skipped, clicks - skipped, attract)
+    return skipped, acts, torch.lerp(after_skip, after_click, clicks)
+
+
+class PageLogProb(torch.autograd.Function):
+    """A page's log-probability, differentiated by the forward-backward algorithm.
+
+    Autograd through `walk` is slower, and loses all precision on a long page that the user
+    cannot leave, where it subtracts two huge equal numbers.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, clicks: Tensor, *chances: Tensor) -> Tensor:
+        skipped, acts, goes_on = branches(clicks, *chances)
+        outcomes, looking = walk(skipped, acts, goes_on)
+        ctx.save_for_backward(clicks, skipped, acts, goes_on, outcomes, looking)
+        # The sum is NaN only below a click whose chance is zero, where the answer is log 0.
+        return outcomes.log().sum(0).nan_to_num_(-torch.inf, neginf=-torch.inf)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        clicks, skipped, acts, goes_on, outcomes, looking = ctx.saved_tensors
+        scale, huge = outcomes.reciprocal(), torch.finfo(acts.dtype).max ** 0.5
+        acts_scaled, skipped_scaled = acts * scale, skipped * scale
+        d_acts, d_goes_on = torch.empty_like(scale), torch.empty_like(scale)
+
+        # The scaled chance of all that lies below, for a user who goes on and for one who leaves.
+        if_on = if_off = upstream
+        for i in reversed(range(len(scale))):
+            torch.sub(if_on, if_off, out=d_goes_on[i])
+            if_on = torch.lerp(if_off, if_on, goes_on[i], out=d_acts[i]) * acts_scaled[i]
+            if_off = (if_off * skipped_scaled[i]).clamp_(-huge, huge)
+
+        d_attract = d_acts.mul_(looking).mul_(scale).mul_(clicks - skipped)
+        d_goes_on.mul_(looking).mul_(acts_scaled)
+        _, _, after_click, after_skip = ctx.needs_input_grad
+        return (
+            None,
+            d_attract,
+            d_goes_on * clicks if after_click else None,
+            d_goes_on.mul_(skipped) if after_skip else None,
+        )

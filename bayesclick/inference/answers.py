@@ -1,0 +1,106 @@
+"""Answering a program's scores from a fitted guide: by their means, or by joint draws."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesclick.data.pages import Pages
+from bayesclick.data.rows import Rows
+from bayesclick.distributions.page import ByLastClick
+from bayesclick.inference.belief import Belief
+from bayesclick.inference.guide import Guide
+from bayesclick.inference.primitives import Answer, compose, link, probit
+from bayesclick.inference.terms import PAIR, USUAL_RANK, USUAL_RANK_CENTRE, Head, Term
+
+Tables = dict[Term, Tensor]
+
+
+class Scene:
+    """What the guide believes about the pairs and features of some rows.
+
+    Parameters
+    ----------
+    logged
+        Whether the ranker behind the training log also made these rankings. If so, the rank of a
+        pair never seen says something of its relevance. A proposed ranking's never does.
+
+    Attributes
+    ----------
+    rows
+        The rows to make batches from.
+    """
+
+    def __init__(self, guide: Guide, rows: Rows, logged: bool) -> None:
+        self.guide = guide.reaching(rows)
+        self.belief = Belief(self.guide, guide.pairs_near(rows.keys))
+        self.places = np.searchsorted(self.belief.pairs.keys, rows.keys)
+        unseen = self.belief.pairs.counts[0, self.places] == 0
+        self.rows, self.reranks = rows, logged and bool(unseen.any())
+        if self.reranks:
+            offset = np.log(rows.columns["rank"], dtype=np.float32)
+            offset -= USUAL_RANK_CENTRE + guide.unseen_rank
+            self.rows = rows.adding(usual_rank=offset * unseen.take(rows.columns["pair"]))
+
+    def _tables(self, head: Head, shared: np.ndarray, totals: list[np.ndarray]) -> Tables:
+        terms = [*head.direct_terms]
+        terms += [t for t in head.centre_terms if self.reranks and t.name == USUAL_RANK.name]
+        find = self.guide.weights.find
+        tables = {t: shared[..., find(head.table(t), t.levels(self.rows))] for t in terms}
+        if head.local:
+            tables[PAIR] = totals[self.belief.unknowns.local_heads.index(head)][..., self.places]
+        return {term: torch.from_numpy(np.ascontiguousarray(x)) for term, x in tables.items()}
+
+    @cached_property
+    def _moments(self) -> dict[str, Tables]:
+        shared = np.stack([self.guide.mean, self.guide.conditional_variance])
+        local = zip(self.belief.totals, self.belief.tiers, strict=True)
+        totals = [np.stack([mean, tier.variance]) for mean, tier in local]
+        return {head.name: self._tables(head, shared, totals) for head in self.guide.heads}
+
+    def moments(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
+        """[2, page, rank]: the mean and variance of a score, before its link."""
+        return compose(self._moments[head.name], pages, lambda x: x.to(pages.dtype), _weigh_moments)
+
+    def means(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
+        """The `Answer` that gives each chance its posterior mean.
+
+        A page's probability is linear in each chance, so this averages it over the posterior.
+        """
+        tables = self._moments[head.name]
+
+        def finish(moments: Tensor) -> Tensor:
+            mean, variance = moments.to(pages.dtype)
+            return probit(mean * (1 + variance).rsqrt()) if head.link == "probit" else mean
+
+        if len(tables) == 1 and (PAIR in tables or head.constant):  # link once a level
+            key = (head.name, pages.dtype)
+            if key not in self._linked:
+                self._linked[key] = {term: finish(table) for term, table in tables.items()}
+            return compose(self._linked[key], pages, lambda x: x)
+        return compose(tables, pages, finish, _weigh_moments)
+
+    @cached_property
+    def _linked(self) -> dict[tuple[str, torch.dtype], Tables]:
+        return {}
+
+    def draws(self, count: int, rng: np.random.Generator) -> Answer:
+        """The `Answer` that gives [count, page, rank] joint draws, the same in every batch."""
+        shared, totals = self.belief.draw(count, rng)
+        tables = {head.name: self._tables(head, shared, totals) for head in self.guide.heads}
+        return lambda head, pages: compose(
+            tables[head.name], pages, lambda x: link(head, x.to(pages.dtype))
+        )
+
+
+def _weigh_moments(moments: Tensor, multiplier: Tensor) -> Tensor:
+    return moments * torch.stack([multiplier, multiplier * multiplier])
+
+
+def with_usual_rank(rows: Rows) -> Rows:
+    """Rows that carry their own pairs' usual ranks, as a program needs when it runs unanswered."""
+    shown, _, log_ranks, _ = rows.pair_counts()
+    usual = (log_ranks / shown - USUAL_RANK_CENTRE).astype(np.float32)
+    return replace(rows, by_pair=rows.by_pair | {USUAL_RANK.name: usual})

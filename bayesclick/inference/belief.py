@@ -1,0 +1,60 @@
+"""The posterior over some queries' pairs, derived from a guide when it is asked for."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.inference.evidence import Pairs, scale_rows, widened
+from bayesclick.inference.guide import Guide
+from bayesclick.inference.newton import coupling
+from bayesclick.inference.unknowns import Unknowns
+
+
+class Belief:
+    """A joint Gaussian over the totals of `pairs` and the shared weights."""
+
+    def __init__(self, guide: Guide, pairs: Pairs) -> None:
+        self.guide, self.pairs = guide, pairs
+        self.unknowns = Unknowns(guide.heads, guide.weights, pairs, guide.unseen_rank)
+        self.tiers = self.unknowns.tiers(pairs.own, guide.precisions)
+        self.cross = [widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross]
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        """[local head, pair]: the means."""
+        result = np.empty_like(self.pairs.slope)
+        for k, tier in enumerate(self.tiers):
+            centre = self.unknowns.centre(k, self.guide.mean)
+            slope = self.pairs.slope[k] - self.cross[k] @ self.guide.mean - tier.evidence * centre
+            result[k] = centre + tier.solve(slope)
+        return result
+
+    def _link(self, k: int) -> sparse.csr_array:
+        return coupling(self.unknowns, k, self.tiers[k], self.cross[k])[0]
+
+    def marginal(
+        self, k: int, design: sparse.csr_array, common: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of local head k's totals plus `(design + common) @ weights`."""
+        guide, tier, link = self.guide, self.tiers[k], self._link(k)
+        response = (design[:, guide.few] @ guide.root + common[guide.few] @ guide.root).T
+        response -= tier.solve((link[:, guide.few] @ guide.root).T)
+        variance = tier.variance + np.einsum("dp,dp->p", response, response)
+        if len(guide.independent):
+            direct = (design - scale_rows(link, tier.slack))[:, guide.independent]
+            variance += direct.power(2) @ guide.variance[guide.independent]
+        return self.totals[k] + design @ guide.mean + common @ guide.mean, variance
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Joint draws: [draw, weight] shared weights, and [draw, pair] totals for each local head.
+
+        The shared weights use `rng` first, so equal generators give them again for other pairs.
+        """
+        shared = self.guide.draw(count, rng)
+        moved = (shared - self.guide.mean).T
+        own = np.random.default_rng([int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()])
+        return shared, [
+            self.totals[k] - tier.solve((self._link(k) @ moved).T) + tier.noise(count, own)
+            for k, tier in enumerate(self.tiers)
+        ]

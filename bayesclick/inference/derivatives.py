@@ -1,0 +1,121 @@
+"""The expected log-likelihood of one batch, with its slope and curvature in each score."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bayesclick.inference.contexts import Batch
+from bayesclick.inference.primitives import link, run
+from bayesclick.inference.program import Program
+from bayesclick.inference.terms import Head
+
+import os, numpy as np
+
+NODES, SHARES = np.polynomial.hermite_e.hermegauss(int(os.environ.get("Q", 2)))
+NODES, SHARES = torch.tensor(NODES).float()[:, None], torch.tensor(SHARES / SHARES.sum()).float()
+_LOG_PEAK = -math.log(2 * math.pi) / 2
+
+
+class Derivatives(NamedTuple):
+    """By head, a value a context; one value in all for a constant head."""
+
+    expected: Tensor
+    slope: dict[str, Tensor]
+    curvature: dict[tuple[str, str], Tensor]
+
+
+@torch.enable_grad()
+def differentiate(
+    model: Program,
+    heads: tuple[Head, ...],
+    batch: Batch,
+    draws: Mapping[str, Tensor],
+    wanted: Collection[tuple[str, str]],
+) -> Derivatives:
+    """Run the program at an antithetic pair of draws, and average over the two.
+
+    Parameters
+    ----------
+    draws
+        [2, context] scores for each head.
+    wanted
+        The pairs of heads whose curvature to find. Where results are coupled, only a head's own.
+    """
+    places, (depth, pages) = batch.places, (batch.pages.depth, len(batch.pages))
+    leaves, density = {}, {}
+    for head in heads:
+        x = draws[head.name]
+        value = link(head, x)
+        if head.link == "probit":
+            density[head.name] = torch.addcmul(x.new_tensor(_LOG_PEAK), x, x, value=-0.5)
+            density[head.name].clamp_min_(-30).exp_()  # denormal numbers are slow
+        if places is None:
+            value = value.expand(len(x), pages)
+        elif not head.constant:
+            value = value.index_select(1, places)
+        leaves[head.name] = value.requires_grad_()
+
+    def answer(head: Head, _: object) -> Tensor:
+        leaf = leaves[head.name]
+        return leaf[..., None] if leaf.shape[1] == 1 else leaf.view(-1, depth, pages).mT
+
+    sites = run(model, batch.pages, answer).values()
+    expected = sum(
+        site.distribution.log_prob(site.value).sum(-1, dtype=torch.float64) for site in sites
+    )
+    again = places is None and bool(wanted)
+    found = torch.autograd.grad(
+        expected.sum(), list(leaves.values()), create_graph=again, materialize_grads=True
+    )
+    first = dict(zip(leaves, found, strict=True))
+    if places is None:
+        second = _second_derivatives(first, leaves, wanted)
+    else:  # the likelihood is linear in each result's chance
+        second = {(k, k): _by_context(first[k].square(), places, draws[k]) for k, _ in wanted}
+        for head in heads:
+            if not head.constant:
+                first[head.name] = _by_context(first[head.name], places, draws[head.name])
+
+    def in_score(values: Tensor, *names: str) -> Tensor:
+        for name in names:
+            values = values * density[name] if name in density else values
+        return values
+
+    slope = {name: in_score(values.detach(), name) for name, values in first.items()}
+    curvature = {(k, j): in_score(values, k, j) for (k, j), values in second.items()}
+    for k, j in curvature:
+        if k == j and k in density:  # the link's own bend
+            curvature[k, k] = curvature[k, k].addcmul(slope[k], draws[k])
+
+    def average(values: Tensor, name: str) -> Tensor:
+        return (SHARES @ values).sum_to_size(draws[name].shape[1:])
+
+    return Derivatives(
+        expected.detach() @ SHARES.double(),
+        {name: average(values, name) for name, values in slope.items()},
+        {(k, j): average(values, k) for (k, j), values in curvature.items()},
+    )
+
+
+def _by_context(values: Tensor, places: Tensor, like: Tensor) -> Tensor:
+    sums = torch.zeros_like(like)
+    for total, draw in zip(sums, values, strict=True):
+        total.index_add_(0, places, draw)
+    return sums
+
+
+def _second_derivatives(
+    first: dict[str, Tensor], leaves: dict[str, Tensor], wanted: Collection[tuple[str, str]]
+) -> dict[tuple[str, str], Tensor]:
+    """Minus the second derivatives of independent results: one backward pass a head."""
+    result = {}
+    for j in dict.fromkeys(j for _, j in wanted):
+        names = [k for k, other in wanted if other == j]
+        found = torch.autograd.grad(
+            -first[j].sum(), [leaves[k] for k in names], retain_graph=True, materialize_grads=True
+        )
+        result |= {(k, j): values for k, values in zip(names, found, strict=True)}
+    return result

@@ -1,0 +1,144 @@
+"""What the pages seen so far have left behind: a quadratic in the unknowns.
+
+It is kept as `slope . x - x . curvature . x / 2`, so that evidence adds up across chunks and
+shards, and is discounted by one multiplication.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.numbering import ranges
+from bayesclick.data.rows import DOC_BITS, queries_of
+from bayesclick.inference.terms import USUAL_RANK_CENTRE
+
+
+def widened(matrix: sparse.csr_array, rows: int, columns: int) -> sparse.csr_array:
+    """The matrix with empty rows and columns added."""
+    starts = matrix.indptr
+    if rows > matrix.shape[0]:
+        starts = np.pad(starts, (0, rows - matrix.shape[0]), "edge")
+    return sparse.csr_array((matrix.data, matrix.indices, starts), (rows, columns))
+
+
+def scale_rows(matrix: sparse.csr_array, factors: np.ndarray) -> sparse.csr_array:
+    data = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
+    return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """Minus the Hessian of a log-likelihood, less the cross terms between pairs.
+
+    Attributes
+    ----------
+    own
+        [local head, pair]: of each pair's total score.
+    cross
+        [pair, weight] for each local head.
+    shared
+        [weight, weight].
+    """
+
+    own: np.ndarray
+    cross: tuple[sparse.csr_array, ...]
+    shared: sparse.csr_array
+
+    def __add__(self, other: "Curvature") -> "Curvature":
+        cross = (a + b if a.nnz else b for a, b in zip(self.cross, other.cross, strict=True))
+        return Curvature(self.own + other.own, tuple(cross), self.shared + other.shared)
+
+    def __matmul__(self, point: np.ndarray) -> np.ndarray:
+        """Times a point: every local head's totals, and then the shared weights."""
+        totals, weights = point[: self.own.size].reshape(self.own.shape), point[self.own.size :]
+        local, shared = self.own * totals, self.shared @ weights
+        for k, cross in enumerate(self.cross):
+            if cross.nnz:
+                local[k] += cross @ weights
+                shared += cross.T @ totals[k]
+        return np.concatenate([local.ravel(), shared])
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The local part of the evidence, for whole queries, in order of key.
+
+    Attributes
+    ----------
+    counts
+        As `Rows.pair_counts` gives them. Never discounted.
+    slope, own, cross
+        The quadratic's rows, as in `Curvature`.
+    traits
+        The document features that each pair was last shown with.
+    """
+
+    keys: np.ndarray
+    counts: np.ndarray
+    slope: np.ndarray
+    own: np.ndarray
+    cross: tuple[sparse.csr_array, ...]
+    traits: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @classmethod
+    def blank(cls, keys: np.ndarray, heads: int) -> "Pairs":
+        zeros = np.zeros((heads, len(keys)))
+        cross = (sparse.csr_array((len(keys), 0)),) * heads
+        return cls(keys, np.zeros((4, len(keys))), zeros, zeros, cross)
+
+    def usual_rank(self, unseen: float) -> np.ndarray:
+        """Each pair's centred mean log rank."""
+        shown, _, log_ranks, _ = self.counts
+        return np.where(shown > 0, log_ranks / np.maximum(shown, 1) - USUAL_RANK_CENTRE, unseen)
+
+    def take(self, index: np.ndarray | slice) -> "Pairs":
+        return Pairs(
+            self.keys[index],
+            *(x[:, index] for x in (self.counts, self.slope, self.own)),
+            tuple(cross[index] for cross in self.cross),
+            {name: values[index] for name, values in self.traits.items()},
+        )
+
+    def of_queries(self, queries: np.ndarray) -> np.ndarray:
+        """The places of all pairs of some sorted queries."""
+        bounds = (np.searchsorted(self.keys, q << DOC_BITS) for q in (queries, queries + 1))
+        return ranges(*bounds)
+
+    def overridden_by(self, newer: "Pairs") -> "Pairs":
+        """With `newer`'s queries in place of its own."""
+        keep = np.ones(len(self), bool)
+        keep[self.of_queries(np.unique(queries_of(newer.keys)))] = False
+        return join([self if keep.all() else self.take(np.flatnonzero(keep)), newer])
+
+    def including(self, keys: np.ndarray) -> "Pairs":
+        """With a blank entry for each of the sorted `keys` that it lacks."""
+        if len(self):
+            keys = keys[self.keys.take(np.searchsorted(self.keys, keys), mode="clip") != keys]
+        traits = {name: np.zeros(len(keys), values.dtype) for name, values in self.traits.items()}
+        return join([self, replace(Pairs.blank(keys, len(self.cross)), traits=traits)])
+
+
+def join(parts: Sequence[Pairs]) -> Pairs:
+    """Parts with no pair in common, as one."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    width = max((cross.shape[1] for part in parts for cross in part.cross), default=0)
+    together = Pairs(
+        np.concatenate([part.keys for part in parts]),
+        *(
+            np.hstack([getattr(part, name) for part in parts])
+            for name in ("counts", "slope", "own")
+        ),
+        tuple(
+            sparse.vstack([widened(x, x.shape[0], width) for x in crosses], "csr")
+            for crosses in zip(*(part.cross for part in parts), strict=True)
+        ),
+        {name: np.concatenate([part.traits[name] for part in parts]) for name in parts[0].traits},
+    )
+    return together.take(np.argsort(together.keys, kind="stable"))

@@ -1,0 +1,125 @@
+"""A fit in progress, and the loop that feeds it chunks."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
+from bayesclick.data.rows import Rows, concatenate
+from bayesclick.errors import DataError
+from bayesclick.inference.guide import Guide
+from bayesclick.inference.loop import Work, absorb
+from bayesclick.inference.program import Program
+from bayesclick.inference.shards import own_pages
+
+SAMPLE_RESULTS = 10_000
+_POOLED_RESULTS = 2_000_000  # smaller chunks wait for each other: one step on many is more exact
+_FIRST_LOOK, _LOOK_GROWTH = 64, 1.25
+
+
+@dataclass(frozen=True)
+class Fit:
+    """All that a posterior is made of.
+
+    Attributes
+    ----------
+    sample
+        A random few of the pages seen, to average over where a quantity depends on the rankings.
+    report
+        Counts of what was repaired or left out, by reason.
+    elbo
+        At each pass over the latest chunk, per impression.
+    converged
+        Whether every chunk met the loop's test of convergence.
+    """
+
+    model: Program
+    encoder: Encoder
+    guide: Guide
+    sample: Rows | None = None
+    pages: int = 0
+    impressions: int = 0
+    report: dict[str, int] = field(default_factory=dict)
+    elbo: tuple[float, ...] = ()
+    converged: bool = True
+
+    @classmethod
+    def start(cls, model: Program) -> "Fit":
+        return cls(model, Encoder(), Guide.prior(model.heads()))
+
+
+def learn(
+    fit: Fit, logs: Iterable[ClickLog], work: Work, keep: float = 1.0
+) -> Iterator[tuple[Fit, int]]:
+    """Take in each log once. Yields the fit as it grows, and how many logs it holds.
+
+    The evidence that `fit` came with is multiplied by `keep`.
+    """
+    encoder, features, count = fit.encoder, fit.model.features, 0
+    waiting: list[Rows] = []
+    for log in logs:
+        if log.click is None:
+            raise DataError(
+                "The log has no click column, so there is nothing to learn from. "
+                "Add one, or name it with click=."
+            )
+        encoder, rows = encoder.encode(log, features)
+        if waiting and set(rows.columns) != set(waiting[0].columns):
+            fit, waiting, keep = _take_in(fit, waiting, work, keep), [], 1.0
+        report, count = Counter(fit.report) + Counter(log.report), count + 1
+        fit = replace(fit, encoder=encoder, report=dict(report))
+        waiting.append(rows)
+        del log, rows
+        if sum(part.starts[-1] for part in waiting) >= _POOLED_RESULTS:
+            fit, waiting, keep = _take_in(fit, waiting, work, keep), [], 1.0
+            yield fit, count
+    if waiting:
+        yield _take_in(fit, waiting, work, keep), count
+
+
+def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float) -> Fit:
+    rows = concatenate(parts)
+    rng = np.random.default_rng([*work.seed, fit.pages])
+    report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
+    for i, part in enumerate(_looks(rows, fit.pages, rng) if work.passes == 1 else [rows]):
+        seeded = replace(work, seed=(*work.seed, fit.pages, i))
+        result = absorb(guide, fit.model, own_pages(part, work.team), seeded, keep)
+        guide, keep, converged = result.guide, 1.0, converged and result.converged
+        elbo += [float(value / part.starts[-1]) for value in result.elbo]
+        for left_out in work.team.gather(result.left_out):
+            report.update(left_out)
+    return replace(
+        fit,
+        guide=guide,
+        sample=_resampled(fit, rows, rng),
+        pages=fit.pages + len(rows),
+        impressions=fit.impressions + int(rows.starts[-1]),
+        report=dict(+report),
+        elbo=tuple(elbo),
+        converged=bool(converged),
+    )
+
+
+def _looks(rows: Rows, seen: int, rng: np.random.Generator) -> Iterator[Rows]:
+    """The pages, shuffled, in parts small enough beside what came before that one step will do."""
+    order, start = rng.permutation(len(rows)), 0
+    while start < len(rows):
+        size = max(_FIRST_LOOK, int((seen + start) * (_LOOK_GROWTH - 1)))
+        yield rows.take(np.sort(order[start : start + size]))
+        start += size
+
+
+def _resampled(fit: Fit, rows: Rows, rng: np.random.Generator) -> Rows:
+    """A sample of the old and new pages in proportion, which keeps the page that goes deepest."""
+    total = fit.impressions + rows.starts[-1]
+    parts = []
+    for pool, pages in ((fit.sample, fit.pages), (rows, len(rows))):
+        if pool is not None:
+            size = min(len(pool), int(np.ceil(pages * SAMPLE_RESULTS / total)))
+            deepest = np.searchsorted(pool.starts, pool.columns["rank"].argmax(), "right") - 1
+            chosen = np.union1d(rng.choice(len(pool), size, replace=False), deepest)
+            parts.append(Rows.from_lasting(pool.take(chosen).without("satisfied").lasting()))
+    return concatenate(parts)

@@ -1,0 +1,129 @@
+"""The guide: all that a fit has learned, from which any posterior quantity follows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.numbering import padded, run_starts
+from bayesclick.data.rows import Rows, queries_of
+from bayesclick.inference.evidence import Pairs, widened
+from bayesclick.inference.terms import Head
+from bayesclick.inference.unknowns import Precisions, first_precisions
+from bayesclick.inference.weights import Weights
+
+
+def _empty(*shape: int) -> np.ndarray:
+    return field(default_factory=lambda: np.zeros(shape or 0))  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A Gaussian over the shared weights, and evidence from which each pair's Gaussian follows.
+
+    Attributes
+    ----------
+    settled, recent
+        The pairs' evidence. Small updates write to `recent`, whose queries override `settled`'s.
+    mean, variance
+        Of each shared weight.
+    few, root
+        The weights that have a full covariance, and a square root of it.
+    slope, curvature
+        The shared weights' part of the evidence.
+    exposure
+        [2, weight]: each weight's multiplier, and its square, summed over all impressions.
+    exposed
+        How many impressions that is, after any discount.
+    unseen_rank
+        The usual rank of a pair that was never shown: the mean over pairs.
+    pending
+        Impressions taken in since the prior scales were last learned.
+    """
+
+    heads: tuple[Head, ...]
+    precisions: Precisions
+    settled: Pairs
+    recent: Pairs
+    weights: Weights = field(default_factory=Weights)
+    mean: np.ndarray = _empty()
+    variance: np.ndarray = _empty()
+    few: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    root: np.ndarray = _empty(0, 0)
+    slope: np.ndarray = _empty()
+    curvature: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0)))
+    exposure: np.ndarray = _empty(2, 0)
+    exposed: float = 0.0
+    unseen_rank: float = 0.0
+    pending: int = 0
+
+    @classmethod
+    def prior(cls, heads: tuple[Head, ...]) -> "Guide":
+        nothing = Pairs.blank(np.zeros(0, np.int64), sum(head.local for head in heads))
+        return cls(heads, first_precisions(heads), nothing, nothing)
+
+    def head(self, name: str) -> Head:
+        for head in self.heads:
+            if head.name == name:
+                return head
+        raise KeyError(name)
+
+    def reaching(self, rows: Rows, heads: tuple[Head, ...] = ()) -> "Guide":
+        """With every weight that `rows` can reach, and any further `heads`; new ones at their prior."""
+        heads = tuple(({h.name: h for h in self.heads} | {h.name: h for h in heads}).values())
+        weights, precisions = self.weights.extend(heads, rows), first_precisions(heads)
+        precisions |= self.precisions
+        known, size = len(self.weights), len(weights)
+        prior_variance = 1 / weights.each(precisions[table] for table in weights.terms)
+        return replace(
+            self,
+            heads=heads,
+            precisions=precisions,
+            weights=weights,
+            mean=np.r_[self.mean, weights.prior_mean[known:]],
+            variance=np.r_[self.variance, prior_variance[known:]],
+            slope=padded(self.slope, size),
+            curvature=widened(self.curvature, size, size),
+            exposure=np.pad(self.exposure, ((0, 0), (0, size - known))),
+        )
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        """The weights that have a variance alone."""
+        return np.setdiff1d(np.arange(len(self.weights)), self.few, assume_unique=True)
+
+    @cached_property
+    def conditional_variance(self) -> np.ndarray:
+        """Each weight's variance given all else: what it adds to a score's, once ridges cancel."""
+        prior = self.weights.each(self.precisions[table] for table in self.weights.terms)
+        return np.minimum(1 / (prior + self.curvature.diagonal().clip(0)), self.variance)
+
+    def draw(self, draws: int, rng: np.random.Generator) -> np.ndarray:
+        """[draw, weight]: joint draws of the shared weights."""
+        noise = rng.standard_normal((draws, len(self.mean)))
+        noise[:, self.few] = noise[:, self.few] @ self.root.T
+        noise[:, self.independent] *= np.sqrt(self.variance[self.independent])
+        return self.mean + noise
+
+    def all_pairs(self) -> Pairs:
+        return self.settled.overridden_by(self.recent) if len(self.recent) else self.settled
+
+    def pairs_of(self, queries: np.ndarray) -> Pairs:
+        """Every known pair of some sorted queries."""
+        settled, recent = (x.take(x.of_queries(queries)) for x in (self.settled, self.recent))
+        return settled.overridden_by(recent)
+
+    def pairs_near(self, keys: np.ndarray) -> Pairs:
+        """Every known pair of the queries of these sorted keys, and the keys themselves."""
+        queries = queries_of(keys)
+        return self.pairs_of(queries[run_starts(queries)]).including(keys)
+
+
+def blocks(pairs: Pairs, size: int) -> Iterator[Pairs]:
+    """The pairs in runs of whole queries, about `size` at a time."""
+    starts = run_starts(queries_of(pairs.keys))
+    bounds = np.r_[starts[run_starts(starts // size)], len(pairs)]
+    for start, stop in zip(bounds, bounds[1:], strict=False):
+        yield pairs.take(slice(start, stop))

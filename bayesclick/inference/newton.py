@@ -1,0 +1,133 @@
+"""One joint Newton step, with the local tier eliminated by a Schur complement."""
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from bayesclick.inference.evidence import Curvature, scale_rows
+from bayesclick.inference.local import Tier
+from bayesclick.inference.unknowns import Precisions, Unknowns, dot
+
+_MOST_CG_STEPS, _CG_TOLERANCE = 30, 1e-3
+
+
+def coupling(
+    unknowns: Unknowns, k: int, tier: Tier, cross: sparse.csr_array
+) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """Local head k's part of the joint precision: [pair, weight], and [weight, weight]."""
+    (numbers, multipliers), (pairs, size) = unknowns.centres[k], cross.shape
+    pulled = tier.pull(multipliers)
+    places = np.tile(numbers, pairs), np.arange(pairs + 1) * len(numbers)
+    through_prior = sparse.csr_array((-pulled.T.ravel(), *places), cross.shape)
+    corner = np.einsum("ap,bp->ab", multipliers, pulled).ravel()
+    cells = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
+    link = cross + through_prior if cross.nnz else through_prior
+    return link, sparse.csr_array((corner, cells), (size, size))
+
+
+def _gram(matrix: sparse.csr_array) -> np.ndarray:
+    """matrix.T @ matrix, dense."""
+    used = np.flatnonzero(np.bincount(matrix.indices, minlength=matrix.shape[1]))
+    if len(used) ** 2 > 150 * (matrix.nnz / max(matrix.shape[0], 1)) ** 2:
+        return (matrix.T @ matrix).toarray()
+    # Dense enough that a matrix product wins, in blocks that stay in cache.
+    result, places = np.zeros((matrix.shape[1],) * 2), np.zeros(matrix.shape[1], np.int32)
+    places[used] = np.arange(len(used))
+    compact = sparse.csr_array(
+        (matrix.data, places[matrix.indices], matrix.indptr), (matrix.shape[0], len(used))
+    )
+    step = 1 + 2**19 // max(len(used), 1)
+    for start in range(0, matrix.shape[0], step):
+        block = torch.from_numpy(compact[start : start + step].toarray())
+        result[np.ix_(used, used)] += (block.T @ block).numpy()
+    return result
+
+
+class System:
+    """The joint precision of the unknowns, factored once and solved many times.
+
+    Attributes
+    ----------
+    block
+        The precision of the few shared weights, with the local tier integrated out.
+    root
+        A square root of their covariance.
+    variance
+        Each shared weight's variance. For the many, it is given the other shared weights.
+    """
+
+    def __init__(self, unknowns: Unknowns, curvature: Curvature, precisions: Precisions) -> None:
+        self.unknowns, team = unknowns, unknowns.team
+        self.tiers = unknowns.tiers(curvature.own, precisions)
+        self.prior = unknowns.shared_precision(precisions)
+        self.links: list[sparse.csr_array] = []
+        self.shared = curvature.shared
+        few, many = unknowns.weights.few, unknowns.weights.many
+        block, diagonal = np.zeros((len(few), len(few))), np.zeros(len(self.prior))
+        for k, tier in enumerate(self.tiers):
+            link, corner = coupling(unknowns, k, tier, curvature.cross[k])
+            self.links.append(link)
+            self.shared = self.shared + corner
+            by_query = tier.queries.summing(tier.follows) @ link
+            for part, variance in ((link, tier.slack), (by_query, tier.query_variance)):
+                part = scale_rows(part, np.sqrt(variance))
+                block -= _gram(part[:, few] if len(many) else part)
+                if len(many):
+                    diagonal -= np.bincount(part.indices, part.data**2, len(diagonal))
+        block += (self.shared[few][:, few] if len(many) else self.shared).toarray()
+        self.block = team.sum(block) + np.diag(self.prior[few])
+        self.variance = 1 / (team.sum(diagonal + self.shared.diagonal()).clip(0) + self.prior)
+        self.refactor()
+
+    def refactor(self) -> None:
+        """Factor `block`, again if it has been changed."""
+        few = self.unknowns.weights.few
+        unit = self.prior[few] ** -0.5
+        whitened = torch.from_numpy(self.block * unit * unit[:, None])
+        values, vectors = (x.numpy() for x in torch.linalg.eigh(whitened))
+        # Far from the optimum curvature can be negative; no direction is left wider than its prior.
+        self.root = unit[:, None] * vectors / np.sqrt(np.abs(values).clip(1))
+        self.variance[few] = (self.root**2).sum(1)
+
+    def reduce(self, gradient: np.ndarray) -> np.ndarray:
+        """The shared weights' gradient, once the local tier has taken its own step."""
+        local, shared = self.unknowns.split(gradient)
+        passed = np.zeros(len(shared))
+        for tier, link, slope in zip(self.tiers, self.links, local, strict=True):
+            passed += link.T @ tier.solve(slope)
+        return shared - self.unknowns.team.sum(passed)
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        """The Newton step."""
+        weights, reduced = self.unknowns.weights, self.reduce(gradient)
+        shared = self._iterate(reduced) if len(weights.many) else self._precondition(reduced)
+        local = zip(self.tiers, self.links, self.unknowns.split(gradient)[0], strict=True)
+        return np.concatenate([*(t.solve(g - link @ shared) for t, link, g in local), shared])
+
+    def _precondition(self, slope: np.ndarray) -> np.ndarray:
+        few, step = self.unknowns.weights.few, slope * self.variance
+        step[few] = np.einsum("ij,j->i", self.root, np.einsum("ij,i->j", self.root, slope[few]))
+        return step
+
+    def _times(self, direction: np.ndarray) -> np.ndarray:
+        product = self.shared @ direction
+        for tier, link in zip(self.tiers, self.links, strict=True):
+            product -= link.T @ tier.solve(link @ direction)
+        return self.unknowns.team.sum(product) + self.prior * direction
+
+    def _iterate(self, slope: np.ndarray) -> np.ndarray:
+        """Conjugate gradients: tables of many weights would each absorb the whole residual."""
+        step, direction = np.zeros_like(slope), self._precondition(slope)
+        size = first = dot(slope, direction)
+        for i in range(_MOST_CG_STEPS):
+            product = self._times(direction)
+            curvature = dot(direction, product)
+            if curvature <= dot(direction, self.prior * direction) / 2:  # not concave here
+                return step if i else direction
+            step, slope = step + size / curvature * direction, slope - size / curvature * product
+            preconditioned, before = self._precondition(slope), size
+            size = dot(slope, preconditioned)
+            if size < _CG_TOLERANCE * first:
+                break
+            direction = preconditioned + size / before * direction
+        return step

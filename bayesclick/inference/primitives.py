@@ -1,0 +1,149 @@
+"""The two statements of a model's program, `score` and `observe`, and running it with answers.
+
+Left alone they are ordinary `pyro.sample` statements, so a program runs under `Predictive`, NUTS
+and stock `SVI`. The guide answers them itself, from the touched rows alone.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
+from torch import Tensor
+
+from bayesclick.data.pages import Pages
+from bayesclick.distributions.page import ByLastClick
+from bayesclick.inference.terms import Head, Lookup, Term
+
+# A learned precision has this Gamma prior, whose mean is a scale of 0.5.
+HYPER_SHAPE, HYPER_RATE = 0.5, 0.125
+
+PYRO_STACK = threading.RLock()
+"""Pyro keeps one stack of handlers for all threads; hold this while a program runs."""
+
+Answer = Callable[[Head, Pages], Tensor | ByLastClick]
+
+
+class Site(NamedTuple):
+    distribution: Any
+    value: Tensor | None
+
+
+def probit(score: Tensor) -> Tensor:
+    """Phi(score), kept off 0 and 1 by no more than rounding would move it."""
+    limits = torch.finfo(score.dtype)
+    chance = torch.erfc(score * -math.sqrt(0.5)) * 0.5  # exact in the lower tail, unlike `ndtr`
+    return chance.clamp(limits.eps**2, 1 - limits.eps)
+
+
+def link(head: Head, score: Tensor) -> Tensor:
+    return probit(score) if head.link == "probit" else score
+
+
+@effectful(type="score")
+def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
+    """The head's value at each result: one Gaussian weight a term, summed and linked."""
+    tables = {}
+    for term in head.terms:
+        name, zero = head.table(term), torch.zeros((), dtype=pages.dtype, device=pages.device)
+        scale = term.scale
+        if scale is None:
+            hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE)
+            scale = pyro.sample(f"{name}.precision", hyperprior).rsqrt()[..., None]
+        # Sampled in units of the scale: most weights are weakly determined, where that mixes best.
+        unit = dist.Normal(zero, zero + 1).expand([len(term.levels(pages.rows))]).to_event(1)
+        table = term.mean + scale * pyro.sample(name, unit)
+        tables[term] = table.squeeze(-2) if table.dim() > 1 else table  # the plate's dimension
+    return compose(tables, pages, lambda total: link(head, total))
+
+
+@effectful(type="observe")
+def observe(site: str, distribution: Any, value: Tensor | None) -> Tensor | None:
+    """Say that each page's `value` was drawn from `distribution`."""
+    with pyro.plate(f"{site}_pages", distribution.batch_shape[-1], dim=-1):
+        return pyro.sample(site, distribution, obs=value)
+
+
+def compose(
+    tables: Mapping[Term, Tensor],
+    pages: Pages,
+    finish: Callable[[Tensor], Tensor],
+    weigh: Callable[[Tensor, Tensor], Tensor] = torch.mul,
+) -> Tensor | ByLastClick:
+    """`finish` of the sum of each term's weight at each result.
+
+    Parameters
+    ----------
+    tables
+        [..., level] for each term; leading dimensions are draws.
+    weigh
+        Applies a numeric feature's multiplier to its weight.
+    """
+
+    def weight(term: Term, found: Lookup) -> Tensor:
+        (places, multiplier), table = found, tables[term]
+        if places is None:
+            picked = table[..., None]
+        else:
+            index = torch.as_tensor(places, device=table.device)
+            picked = table.index_select(-1, index.flatten()).unflatten(-1, index.shape).mT
+        return picked if multiplier is None else weigh(picked, pages.tensor(multiplier))
+
+    remembering = [term for term in tables if "last_click" in term.reads]
+    fixed = [weight(term, term.lookup(pages.column)) for term in tables if term not in remembering]
+    total = sum(fixed[1:], fixed[0]) if fixed else None
+    if not remembering:
+        assert total is not None
+        return finish(total)
+    rank = pages.column("rank").T
+    rank_at = np.pad(rank, ((0, 0), (1, 0)))
+
+    def by_last_click(last: Tensor, results: slice) -> Tensor:
+        above = rank_at[np.arange(len(rank))[:, None], last.cpu().numpy()]
+        columns = {"rank": rank[:, results], "last_click": above}
+        added = (
+            [] if total is None else [total.expand(*total.shape[:-2], *rank.shape)[..., results]]
+        )
+        for term in remembering:
+            table, places = tables[term], torch.as_tensor(term.lookup(columns.__getitem__)[0])
+            draws = torch.broadcast_shapes(table.shape[:-1], places.shape[:-2])
+            index = places.to(table.device).expand(*draws, -1, -1)
+            picked = table.expand(*draws, -1).gather(-1, index.flatten(-2))
+            added.append(picked.view(index.shape))
+        return finish(sum(added[1:], added[0]))
+
+    return by_last_click
+
+
+class _Answering(Messenger):
+    def __init__(self, answer: Answer) -> None:
+        super().__init__()
+        self.answer = answer
+        self.sites: dict[str, Site] = {}
+
+    def _pyro_score(self, msg: Any) -> None:
+        msg.update(value=self.answer(*msg["args"]), done=True, stop=True)
+
+    def _pyro_observe(self, msg: Any) -> None:
+        site, distribution, value = msg["args"]
+        self.sites[site] = Site(distribution, value)
+        msg.update(value=torch.empty(0) if value is None else value, done=True, stop=True)
+
+    def _pyro_sample(self, msg: Any) -> None:
+        raise TypeError(
+            f"The program calls pyro.sample({msg['name']!r}). Declare unknowns with "
+            "`self.chance` or `self.score`, and outcomes with `observe`."
+        )
+
+
+def run(program: Callable[[Pages], object], pages: Pages, answer: Answer) -> dict[str, Site]:
+    """Run a program with each score answered, and return what it observes."""
+    with PYRO_STACK, _Answering(answer) as handler:
+        program(pages)
+    return handler.sites

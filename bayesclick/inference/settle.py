@@ -1,0 +1,220 @@
+"""The natural-gradient iteration: steps against one chunk and the quadratic that came before it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.inference.evidence import Curvature
+from bayesclick.inference.local import Tier
+from bayesclick.inference.newton import System
+from bayesclick.inference.scales import Scales
+from bayesclick.inference.secants import Secants
+from bayesclick.inference.sweep import Pass, Sweep
+from bayesclick.inference.unknowns import Precisions, dot
+
+logger = logging.getLogger(__name__)
+
+MOST_PASSES = 200
+TOLERANCE = 0.02  # the typical remaining step, in posterior standard deviations
+_STEP_LIMIT = 1.0  # no score moves further in one step
+_STALE = 0.1  # how far scores may drift before the cross terms are taken again
+_NEARBY = 0.2  # a longer step says little of the curvature where it ends
+_GUESSED_CURVATURE = 0.15  # of one impression, before the first pass has measured it
+_MOST_RETREATS = 4
+
+
+class Quadratic(NamedTuple):
+    slope: np.ndarray
+    curvature: Curvature
+
+
+@dataclass(frozen=True)
+class State:
+    """A Gaussian guide: its means, the curvature that gives its variances, and its prior."""
+
+    point: np.ndarray
+    own: np.ndarray
+    diagonal: np.ndarray
+    precisions: Precisions
+
+
+class Settled(NamedTuple):
+    """`gradient` and `curvature` are the chunk's own, at `anchor`; `point` is one step further."""
+
+    point: np.ndarray
+    anchor: np.ndarray
+    gradient: np.ndarray
+    curvature: Curvature
+    precisions: Precisions
+    system: System
+    elbo: list[float]
+    converged: bool
+
+
+class Settler:
+    """Raises the ELBO of a chunk, with `old` standing for the chunks before it."""
+
+    def __init__(self, sweep: Sweep, old: Quadratic, learn_scales: bool) -> None:
+        self.sweep, self.old, self.unknowns = sweep, old, sweep.unknowns
+        self.team = self.unknowns.team
+        self.learned = self.unknowns.learned if learn_scales else ()
+        self.old_diagonal = self.team.sum(old.curvature.shared.diagonal())
+        self.local_size = old.curvature.own.size
+
+    def first_state(
+        self, point: np.ndarray, precisions: Precisions, shown: np.ndarray, exposure: np.ndarray
+    ) -> State:
+        own = self.old.curvature.own + _GUESSED_CURVATURE * shown
+        diagonal = self.old_diagonal.clip(0) + _GUESSED_CURVATURE * exposure
+        return State(point, own, diagonal, precisions)
+
+    def evaluate(self, state: State, thorough: bool) -> tuple[float, np.ndarray, Pass]:
+        """One pass: the ELBO, and its gradient in the means."""
+        unknowns, point = self.unknowns, state.point
+        tiers = unknowns.tiers(state.own, state.precisions)
+        prior = unknowns.shared_precision(state.precisions)
+        shared_variance = 1 / (prior + state.diagonal)
+        variance = np.concatenate([*(tier.variance for tier in tiers), shared_variance])
+        found = self.sweep(point, variance, thorough)
+
+        value, gradient = unknowns.local_prior(point, tiers)
+        gradient += found.gradient
+        if self.old.slope.any():
+            old_gradient = self.old.slope - self.old.curvature @ point
+            value += dot(self.old.slope + old_gradient, point) / 2
+            gradient += old_gradient
+        # The traces of the prior and of the old evidence, against the entropy.
+        fresh = (state.own - self.old.curvature.own).ravel()
+        value += (dot(fresh, variance[: fresh.size]) + sum(t.log_narrowing() for t in tiers)) / 2
+        sums = self.team.sum(
+            np.r_[gradient[fresh.size :], value + found.derivatives.expected.item()]
+        )
+
+        offset = point[fresh.size :] - unknowns.weights.prior_mean
+        gradient[fresh.size :] = sums[:-1] - prior * offset
+        shared = (state.diagonal - self.old_diagonal) * shared_variance - prior * offset**2
+        shared += np.log(prior * shared_variance)
+        return sums[-1] + shared.sum() / 2 + unknowns.hyperprior(state.precisions), gradient, found
+
+    def _own(self, found: Pass) -> np.ndarray:
+        # A skip's curvature can be negative; a pair's evidence in all never is.
+        return (self.old.curvature.own + found.own).clip(0)
+
+    def factor(self, found: Pass, precisions: Precisions) -> tuple[Curvature, System, np.ndarray]:
+        """The chunk's curvature, the system with the old evidence added, and its shared diagonal."""
+        new = replace(self.sweep.curvature(found), own=self._own(found) - self.old.curvature.own)
+        total = self.old.curvature + new
+        diagonal = self.team.sum(total.shared.diagonal()).clip(0)
+        return new, System(self.unknowns, total, precisions), diagonal
+
+    def correct(self, found: Pass, curvature: Curvature, system: System) -> Curvature:
+        """Make the curvature exact along the ridges on which gamma and its like trade off.
+
+        Cross terms between the pairs of a page are not kept, and without them such a weight looks
+        better determined than it is.
+        """
+        weights = self.unknowns.weights
+        heads = [head for head in self.unknowns.heads if head.constant]
+        if self.sweep.model.coupling != "page" or not heads or not self.local_size:
+            return curvature
+        numbers = np.array([weights.members(h.table(t))[0] for h in heads for t in h.terms])
+        units = np.zeros((len(numbers), len(found.gradient)))
+        units[np.arange(len(numbers)), self.local_size + numbers] = 1
+        ridges = np.array([system.solve(unit) for unit in units])
+        unmix = np.linalg.inv(ridges[:, self.local_size + numbers])
+        ridges = np.einsum("ab,bx->ax", unmix, ridges)
+        missing = [self.sweep.along(found, ridge) - curvature @ ridge for ridge in ridges]
+        change = np.einsum("ax,bx->ab", ridges, missing)
+        change = (change + change.T) / 2
+        places = np.searchsorted(weights.few, numbers)
+        system.block[np.ix_(places, places)] += self.team.sum(change)
+        system.refactor()
+        cells = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
+        added = sparse.csr_array((change.ravel(), cells), curvature.shared.shape)
+        return replace(curvature, shared=curvature.shared + added)
+
+    def _inner(self, a: np.ndarray, b: np.ndarray) -> float:
+        n = self.local_size
+        return self.team.sum(np.array([dot(a[:n], b[:n])])).item() + dot(a[n:], b[n:])
+
+    def _typical(self, values: np.ndarray) -> float:
+        """The root mean square of the pairs' part, or of the weights' if that is larger."""
+        local, shared = values[: self.local_size], values[self.local_size :]
+        squares, count = self.team.sum(np.array([dot(local, local), len(local)]))
+        return max(squares / max(count, 1), dot(shared, shared) / max(len(shared), 1)) ** 0.5
+
+    def _moved(self, state: State, move: np.ndarray) -> State:
+        step, rescale = np.split(move, [len(state.point)])
+        factors = zip(self.learned, np.exp(rescale.astype(float)).tolist(), strict=True)
+        precisions = {table: state.precisions[table] * factor for table, factor in factors}
+        return replace(state, point=state.point + step, precisions=state.precisions | precisions)
+
+    def _bounded(self, step: np.ndarray) -> np.ndarray:
+        """The step, shortened as a whole for the few weights and the scales, and cut for the rest."""
+        shared = step[self.local_size :]
+        leading = np.r_[shared[self.unknowns.weights.few], shared[len(self.unknowns.weights) :]]
+        step = step * min(1.0, _STEP_LIMIT / float(np.abs(leading).max(initial=1e-30)))
+        return step.clip(-_STEP_LIMIT, _STEP_LIMIT, out=step)
+
+    def _size(self, step: np.ndarray, tiers: list[Tier], system: System, scales: Scales) -> float:
+        """How far the step goes, in posterior standard deviations."""
+        variance = np.concatenate([*(tier.slack for tier in tiers), system.variance])
+        means, rescale = np.split(step, [len(variance)])
+        means = means / np.sqrt(variance)
+        few = np.abs(means[self.local_size + self.unknowns.weights.few]).max(initial=0)
+        rescale = np.abs(rescale) * np.sqrt(scales.information).clip(max=10)
+        return float(max(self._typical(means), few / 5, rescale.max(initial=0) / 5))
+
+    def run(
+        self, state: State, passes: int, tolerance: float, tick: Callable[[], object]
+    ) -> Settled:
+        secants, elbos = Secants(self._inner), list[float]()
+        drift, retreats, accepted = np.inf, 0, state
+        move = slope = np.zeros(0)
+        for count in range(1, passes + 1):
+            stale = drift > _STALE or count == passes
+            elbo, gradient, found = self.evaluate(state, stale)
+            tick()
+            # A step along a curved ridge may lose a little, which the next one wins back.
+            floor = min(elbos[-2:], default=-np.inf)
+            if not elbo >= floor - 1e-6 * abs(floor) - 0.05 and retreats < _MOST_RETREATS:
+                logger.debug("pass %d: the ELBO fell to %.2f", count, elbo)
+                retreats = _MOST_RETREATS if count + 1 >= passes else retreats + 1
+                if count < passes:
+                    move = move / 3
+                    state = self._moved(accepted, move)
+                    continue
+            if retreats > 1:
+                secants.pairs.clear()
+            retreats = 0
+            elbos.append(elbo)
+            state = replace(state, own=self._own(found))
+            if stale:
+                curvature, system, diagonal = self.factor(found, state.precisions)
+                state, drift = replace(state, diagonal=diagonal), 0.0
+
+            tiers = self.unknowns.tiers(state.own, state.precisions)
+            scales = Scales(
+                self.unknowns, self.learned, state.point, tiers, state.precisions, system.variance
+            )
+            before, slope = slope, np.r_[gradient, scales.gradient]
+            if len(move) and self._typical(move) < _NEARBY:
+                secants.remember(move, before, slope)
+            step = secants.step(slope, partial(scales.solve, system))
+            size, move = self._size(step, tiers, system, scales), self._bounded(step)
+            logger.debug("pass %d: ELBO %.2f, step %.3f, cross terms %s", count, elbo, size, stale)
+            if size < tolerance or count == passes:
+                break
+            drift += self._typical(move)
+            accepted, state = state, self._moved(state, move)
+
+        if not stale:
+            curvature, system, _ = self.factor(found, state.precisions)
+        curvature, last = self.correct(found, curvature, system), self._moved(state, move)
+        settled = (last.point, state.point, found.gradient, curvature, last.precisions, system)
+        return Settled(*settled, elbos, size < tolerance)

@@ -1,0 +1,173 @@
+"""What a score is made of: tables of Gaussian weights, and how a result finds its row in each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+
+from bayesclick.data.rows import Rows
+
+Column = Callable[[str], np.ndarray]
+Lookup = tuple[np.ndarray | None, np.ndarray | None]
+
+# Deep ranks share a weight, which keeps the shared weights few. Each number starts a bucket.
+RANK_EDGES = np.r_[1:31, np.round(30 * 1.1 ** np.arange(1, 38))].astype(int)
+CELL_EDGES = np.r_[1:12, 13, 16, 21, 31, 51, 101].astype(int)
+_DEEPEST = int(RANK_EDGES[-1])
+_RANK_BUCKET, _CELL_BUCKET = (
+    np.searchsorted(edges, np.arange(_DEEPEST + 1), "right") - 1
+    for edges in (RANK_EDGES, CELL_EDGES)
+)
+
+USUAL_RANK_CENTRE = 1.5  # the mean log rank of a page of ten
+
+
+@dataclass(frozen=True)
+class Term:
+    """One table of weights. On its own: a bias, the one weight that every result has.
+
+    Attributes
+    ----------
+    mean, scale
+        Each weight's Gaussian prior. A scale of None is learned from the log.
+    """
+
+    name: str
+    mean: float = 0.0
+    scale: float | None = None
+
+    def prior(self, mean: float, scale: float | None) -> Self:
+        return replace(self, mean=mean, scale=scale)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The columns that `lookup` needs."""
+        return ()
+
+    def levels(self, rows: Rows) -> np.ndarray:
+        """The lasting codes of the weights that these rows can reach."""
+        return np.zeros(1, np.int64)
+
+    def lookup(self, column: Column) -> Lookup:
+        """Each result's place in `levels` (None: the first), and its multiplier (None: 1)."""
+        return None, None
+
+
+@dataclass(frozen=True)
+class Feature(Term):
+    """A weight for each value of a category; for a number, a slope and a weight for "missing".
+
+    `of_user` says that the column describes the visit, and not the document.
+    """
+
+    of_user: bool = False
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def levels(self, rows: Rows) -> np.ndarray:
+        return rows.levels.get(self.name, np.arange(2))
+
+    def lookup(self, column: Column) -> Lookup:
+        values = column(self.name)
+        if values.dtype.kind != "f":
+            return values, None
+        missing = np.isnan(values)
+        return missing.astype(np.int32), np.where(missing, 1, values)
+
+
+@dataclass(frozen=True)
+class UsualRank(Term):
+    """A slope on the pair's mean log rank: what the logging ranker thought of it."""
+
+    def lookup(self, column: Column) -> Lookup:
+        return None, column("usual_rank")
+
+
+@dataclass(frozen=True)
+class Rank(Term):
+    """A weight for each rank."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("rank",)
+
+    def levels(self, rows: Rows) -> np.ndarray:
+        return np.arange(_RANK_BUCKET.take(rows.deepest, mode="clip") + 1)
+
+    def lookup(self, column: Column) -> Lookup:
+        return _RANK_BUCKET.take(column("rank"), mode="clip"), None
+
+
+@dataclass(frozen=True)
+class RankAndLastClick(Term):
+    """A weight for each rank and distance from the last click."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("rank", "last_click")
+
+    def levels(self, rows: Rows) -> np.ndarray:
+        return np.arange(_first_cell(_CELL_BUCKET.take(rows.deepest, mode="clip") + 1))
+
+    def lookup(self, column: Column) -> Lookup:
+        rank, last = column("rank"), column("last_click")
+        distance = (_CELL_BUCKET.take(rank - last, mode="clip") + 1) * (last > 0)
+        return _first_cell(_CELL_BUCKET.take(rank, mode="clip")) + distance, None
+
+
+def _first_cell(bucket: np.ndarray) -> np.ndarray:
+    """Rank bucket b (from 0) has b + 2 cells: no click above, then each bucket of distance."""
+    return bucket * (bucket + 3) // 2
+
+
+BIAS = Term("bias", scale=1.0)
+USUAL_RANK = UsualRank("usual_rank", scale=1.0)
+QUERY = Feature("query")
+PAIR = Feature("pair")
+RANK = Rank("rank", scale=1.0)
+RANK_AND_LAST_CLICK = RankAndLastClick("rank_and_last_click", scale=1.0)
+
+
+@dataclass(frozen=True)
+class Head:
+    """One named score: the sum of its terms, through a link.
+
+    A head with `PAIR` is *local*. The guide then keeps each pair's total of bias, usual rank,
+    query and pair, with the first three as that total's prior mean.
+    """
+
+    name: str
+    terms: tuple[Term, ...]
+    link: Literal["probit", "identity"] = "probit"
+    certain_at_top: bool = False  # the program takes it as 1 at rank 1
+
+    def table(self, term: Term) -> str:
+        return f"{self.name}.{term.name}"
+
+    def term(self, name: str) -> Term | None:
+        return next((term for term in self.terms if term.name == name), None)
+
+    @cached_property
+    def local(self) -> bool:
+        return self.term(PAIR.name) is not None
+
+    @cached_property
+    def centre_terms(self) -> tuple[Term, ...]:
+        """Shared weights that act through a pair's prior mean."""
+        inside = (BIAS.name, USUAL_RANK.name) if self.local else ()
+        return tuple(term for term in self.terms if term.name in inside)
+
+    @cached_property
+    def direct_terms(self) -> tuple[Term, ...]:
+        """Shared weights that are added to the score itself."""
+        inside = (BIAS.name, USUAL_RANK.name, QUERY.name, PAIR.name) if self.local else ()
+        return tuple(term for term in self.terms if term.name not in inside)
+
+    @cached_property
+    def constant(self) -> bool:
+        """Whether every result has the same score, as with gamma."""
+        return all(type(term) is Term for term in self.terms)

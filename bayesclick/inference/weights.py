@@ -1,0 +1,97 @@
+"""The numbering of the shared weights, and their priors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bayesclick.data.rows import Rows
+from bayesclick.inference.terms import Column, Head, Term
+
+FEW = 600  # how many shared weights get a full covariance
+_CODE_BITS = 32
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Every shared weight, numbered in order of arrival so that old evidence stays in place.
+
+    Attributes
+    ----------
+    terms
+        Each table's term, by "head.term".
+    keys
+        A weight's table (its place in `terms`) and its lasting code there, in one integer.
+    """
+
+    terms: dict[str, Term] = field(default_factory=dict)
+    keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @cached_property
+    def table_of(self) -> np.ndarray:
+        return self.keys >> _CODE_BITS
+
+    @property
+    def codes(self) -> np.ndarray:
+        return self.keys & (1 << _CODE_BITS) - 1
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.keys)
+
+    def find(self, table: str, codes: np.ndarray) -> np.ndarray:
+        """The numbers of some of a table's weights; -1 for any that it does not have."""
+        return self._index.get_indexer(list(self.terms).index(table) << _CODE_BITS | codes)
+
+    def members(self, table: str) -> np.ndarray:
+        return np.flatnonzero(self.table_of == list(self.terms).index(table))
+
+    def extend(self, heads: Iterable[Head], rows: Rows) -> "Weights":
+        """With every weight that these rows can reach."""
+        terms = {h.table(t): t for h in heads for t in (*h.centre_terms, *h.direct_terms)}
+        known, keys = Weights(self.terms | terms, self.keys), [self.keys]
+        for table, term in terms.items():
+            codes = term.levels(rows).astype(np.int64)
+            new = codes[known.find(table, codes) < 0]
+            keys.append(list(known.terms).index(table) << _CODE_BITS | new)
+        return Weights(known.terms, np.concatenate(keys))
+
+    def each(self, by_table: Iterable[float]) -> np.ndarray:
+        """One value a table, as one a weight."""
+        return np.fromiter(by_table, float)[self.table_of]
+
+    @cached_property
+    def prior_mean(self) -> np.ndarray:
+        return self.each(term.mean for term in self.terms.values())
+
+    @cached_property
+    def few(self) -> np.ndarray:
+        """The weights of the smallest tables, as many as fit the budget. The rest are *many*."""
+        sizes = np.bincount(self.table_of, minlength=len(self.terms))
+        order = np.argsort(sizes, kind="stable")
+        return np.flatnonzero(np.isin(self.table_of, order[sizes[order].cumsum() <= FEW]))
+
+    @cached_property
+    def many(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self)), self.few, assume_unique=True)
+
+    def design(
+        self, head: Head, terms: Iterable[Term], rows: Rows, column: Column, count: int
+    ) -> sparse.csr_array:
+        """[count, weight]: each result's multiplier for each weight of these terms."""
+        terms = list(terms)
+        numbers, values = np.empty((count, len(terms)), np.int32), np.ones((count, len(terms)))
+        for i, term in enumerate(terms):
+            places, multiplier = term.lookup(column)
+            found = self.find(head.table(term), term.levels(rows).astype(np.int64))
+            numbers[:, i] = found[0] if places is None else found.take(places)
+            if multiplier is not None:
+                values[:, i] = multiplier
+        starts = np.arange(count + 1, dtype=sparse.get_index_dtype(maxval=values.size)) * len(terms)
+        return sparse.csr_array((values.ravel(), numbers.ravel(), starts), (count, len(self)))

@@ -1,0 +1,26 @@
+"""The position-based model."""
+
+from torch import Tensor
+
+from bayesclick.data.pages import Pages
+from bayesclick.distributions.page import Examined
+from bayesclick.inference.primitives import observe
+from bayesclick.inference.terms import RANK
+from bayesclick.models.base import ClickModel
+
+
+class PBM(ClickModel):
+    """The position-based model: each rank is examined with its own chance, independently.
+
+    A result is clicked if it is examined and attractive. Rank 1 is always examined, and every other
+    rank's `examination` is uniform a priori. Relevance is `attractiveness`.
+
+    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Craswell et al. (2008).
+    """
+
+    coupling = "counts"
+
+    def program(self, pages: Pages) -> Tensor | None:
+        attract = self.chance("attractiveness", self.attraction, pages)
+        examine = self.chance("examination", [RANK], pages, certain_at_top=True)
+        return observe("clicks", Examined(attract, examine, pages.shown), pages.clicks)

@@ -1,0 +1,90 @@
+"""Tables with a row for each query and document."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bayesclick.data.rows import LENGTHS, Rows, docs_of, queries_of
+from bayesclick.data.vocabulary import as_ids
+from bayesclick.errors import DataError
+from bayesclick.inference.belief import Belief
+from bayesclick.inference.evidence import Pairs
+from bayesclick.inference.fit import Fit
+from bayesclick.inference.guide import blocks
+from bayesclick.inference.terms import Feature, Head
+from bayesclick.results import summaries
+
+_BLOCK = 16_384
+
+
+def pair_table(
+    fit: Fit,
+    names: tuple[str, ...],
+    combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
+    level: float,
+    queries: object = None,
+) -> pd.DataFrame:
+    """`combine` of some local heads' chances, by query and then best first."""
+    guide = fit.guide
+    pairs = guide.all_pairs() if queries is None else _pairs_of(fit, queries)
+    heads, parts = [guide.head(name) for name in names], []
+    for block in blocks(pairs, _BLOCK):
+        belief = Belief(guide, block)
+        scores = {head.name: _moments(belief, head) for head in heads}
+        if len(scores) == 1:
+            summary = summaries.of_chance(*scores[names[0]], level)
+        else:
+            summary = summaries.of_function(combine, scores, level)
+        order = np.lexsort((-summary["mean"], queries_of(block.keys)))
+        impressions, clicks = block.counts[:2].round().astype(np.int64)
+        columns = summary | {"impressions": impressions, "clicks": clicks, "key": block.keys}
+        parts.append({name: values[order] for name, values in columns.items()})
+    table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    keys, ids = table.pop("key"), fit.encoder.ids
+    named = {"query": ids("query", queries_of(keys)), "doc": ids("doc", docs_of(keys))}
+    return pd.DataFrame(named | table, copy=False)
+
+
+def _pairs_of(fit: Fit, queries: object) -> Pairs:
+    asked = pd.Series(queries if pd.api.types.is_list_like(queries) else [queries], dtype=object)
+    ids, known = as_ids(asked).unique(), fit.encoder.vocabularies["query"]
+    codes = known.extend(ids)[1]
+    if not len(codes) or codes.max() >= len(known):
+        missing = ids.filter(codes >= len(known)).to_pylist()
+        raise DataError(f"The log had no query {missing[:5]}. `relevance()` lists those it had.")
+    return fit.guide.pairs_of(np.sort(codes))
+
+
+class AtTop(NamedTuple):
+    """What a pair's total lacks of its score at rank 1, averaged over the log's users.
+
+    The score is `(total + (design + user) @ weights) * flatten`.
+    """
+
+    design: sparse.csr_array  # [pair, weight]
+    user: np.ndarray  # [weight]: the average user
+    flatten: float  # users differ, which pulls their average chance towards a half
+
+
+def at_top(belief: Belief, head: Head) -> AtTop:
+    guide, pairs = belief.guide, belief.pairs
+    of_user = [t for t in head.direct_terms if isinstance(t, Feature) and t.of_user]
+    top = {"rank": np.ones(len(pairs), np.int32), "last_click": np.zeros(len(pairs), bool)}
+    rows = Rows.from_lasting(pairs.traits | top | {"pair": pairs.keys, LENGTHS: top["rank"]})
+    others = [term for term in head.direct_terms if term not in of_user]
+    user, spread = np.zeros(len(guide.weights)), 0.0
+    for term in of_user:
+        members = guide.weights.members(head.table(term))
+        user[members], square = guide.exposure[:, members] / guide.exposed
+        spread += square @ guide.mean[members] ** 2 - (user[members] @ guide.mean[members]) ** 2
+    design = guide.weights.design(head, others, rows, rows.column, len(pairs))
+    return AtTop(design, user, (1 + max(spread, 0)) ** -0.5)
+
+
+def _moments(belief: Belief, head: Head) -> summaries.Moments:
+    design, user, flatten = at_top(belief, head)
+    mean, variance = belief.marginal(belief.unknowns.local_heads.index(head), design, user)
+    return mean * flatten, variance * flatten**2

@@ -1,0 +1,215 @@
+"""The result of every fit."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesclick.data.log import ClickLog
+from bayesclick.data.source import as_log, chunks
+from bayesclick.errors import DataError
+from bayesclick.inference.fit import Fit
+from bayesclick.inference.program import Program
+from bayesclick.results import prediction, propensities, shared_tables, simulation, storage
+from bayesclick.results.metrics import Tally
+from bayesclick.results.pair_tables import pair_table
+from bayesclick.results.training import train
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """What a model has learned from a log, with its uncertainty. It never changes.
+
+    Wherever a method takes a log, it takes a `ClickLog`, a DataFrame or a path. Tables have the
+    columns `mean`, `sd`, `lower` and `upper`; the last two bound a central interval of `level`.
+
+    Examples
+    --------
+    >>> train, test = bc.example_log().split(0.25)
+    >>> post = bc.DBN().fit(train)
+    >>> post.relevance().head()
+    >>> post.score(test)["log_likelihood"]
+    """
+
+    state: Fit
+
+    @property
+    def model(self) -> Program:
+        return self.state.model
+
+    @property
+    def report(self) -> dict[str, int]:
+        """Counts of what was repaired or left out of the logs taken in, by reason."""
+        return dict(self.state.report)
+
+    @property
+    def converged(self) -> bool:
+        """Whether every chunk met the loop's test of convergence."""
+        return self.state.converged
+
+    @property
+    def elbo(self) -> np.ndarray:
+        """The ELBO per impression at each pass over the latest chunk."""
+        return np.array(self.state.elbo)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of these results should know."""
+        notes = [f"{count:,} {reason}" for reason, count in self.report.items()]
+        if not self.converged:
+            notes.append("Stopped before convergence: means and intervals are rough.")
+        if not propensities.separable(self.state):
+            notes.append(propensities.INSEPARABLE)
+        return notes
+
+    def relevance(self, level: float = 0.9, *, query: object = None) -> pd.DataFrame:
+        """Each pair's relevance, free of position bias: by query, best first.
+
+        Parameters
+        ----------
+        query
+            One query or a list of them. By default, all.
+
+        Returns
+        -------
+        The columns `query, doc, mean, sd, lower, upper, impressions, clicks`.
+        """
+        fitted = {head.name for head in self.state.guide.heads if head.local}
+        names = tuple(name for name in self.model.relevance_from if name in fitted)
+        if not names:
+            raise DataError(f"{self.model!r} has no relevance for each query and document.")
+        return pair_table(self.state, names, self.model.relevance, level, query)
+
+    def estimates(self, name: str, level: float = 0.9) -> pd.DataFrame:
+        """One of the model's chances, such as "attractiveness", "examination" or "continuation".
+
+        A chance of a pair has `relevance`'s columns. Others have `rank` and `last_click`, as far as
+        they depend on them. A name that stands for several chances adds a `parameter` column.
+        """
+        heads = {head.name: head for head in self.state.guide.heads}
+        groups, fixed = self.model.groups, getattr(self.model, "fixed", {})
+        if name in groups and len(groups[name]) == 1:
+            return self.estimates(groups[name][0], level)
+        if name in groups:
+            tables = {part: self.estimates(part, level) for part in groups[name]}
+            table = pd.concat(tables, names=["parameter"]).reset_index(level=0)
+            return table.reset_index(drop=True)
+        if name in fixed:
+            return shared_tables.fixed_table(fixed[name])
+        if name not in heads:
+            names = sorted({*heads, *groups, *fixed})
+            raise DataError(f"{type(self.model).__name__} has no {name!r}. It has {names}.")
+        if heads[name].local:
+            return pair_table(self.state, (name,), self.model.relevance, level)
+        table = shared_tables.head_table(self.state, heads[name], level)
+        if heads[name].certain_at_top and "last_click" not in table:
+            return propensities.widened(self.state, table, level)
+        return table
+
+    def weights(self, level: float = 0.9) -> pd.DataFrame:
+        """The weight of each feature value in each score, on the probit scale.
+
+        A category's weights are centred on their mean. A number's is for one standard deviation.
+
+        Returns
+        -------
+        The columns `score, feature, value, mean, sd, lower, upper`.
+        """
+        return shared_tables.weight_table(self.state, level)
+
+    def propensities(self, level: float = 0.9) -> pd.DataFrame:
+        """The chance that each rank is examined, relative to the first.
+
+        Where that depends on the results above, it is the mean over a sample of the log's pages.
+
+        Returns
+        -------
+        The columns `rank, mean, sd, lower, upper`.
+        """
+        for head in self.state.guide.heads:
+            if head.certain_at_top and all(term.reads in ((), ("rank",)) for term in head.terms):
+                return self.estimates(head.name, level)
+        table = propensities.averaged_over_pages(self.state, level)
+        return (
+            table
+            if getattr(self.model, "fixed", {})
+            else propensities.widened(self.state, table, level)
+        )
+
+    def predict(self, log: Any, conditional: bool = True, *, logged: bool = True) -> np.ndarray:
+        """Each row's click chance, in input order.
+
+        Parameters
+        ----------
+        conditional
+            Given the clicks above the result. If False, the log needs no click column.
+        logged
+            The rankings come from the ranker that made the training log, so a pair never seen is
+            judged in part by the rank it was given. Use False for rankings that you propose.
+        """
+        return prediction.predict(self.state, log, conditional, logged)
+
+    def score(self, log: Any) -> pd.Series:
+        """How well the clicks of `log` are predicted, each given the clicks above it.
+
+        Returns
+        -------
+        `log_likelihood` (natural, per impression), `perplexity` (the mean over ranks), `auc`,
+        `rmse`, `pages`, `impressions`, and `floored_pages`: those with an outcome so unlikely that
+        it was scored at the floor of 1e-6, as a second click is under Cascade.
+        """
+        tally = Tally()
+        for chunk in chunks(log):
+            tally.add(chunk, prediction.chances(self.state, chunk, conditional=True))
+        if not tally.pages:
+            raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
+        return tally.scores()
+
+    def simulate(self, rankings: Any, seed: int = 0) -> ClickLog:
+        """The rankings with simulated clicks. Any clicks that they came with are ignored."""
+        return simulation.simulate(self.state, as_log(rankings), seed)
+
+    def update(
+        self,
+        log: Any,
+        *,
+        discount: float = 1.0,
+        seed: int = 0,
+        passes: int | None = None,
+        device: str = "cpu",
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
+        progress: bool = True,
+    ) -> "Posterior":
+        """A new posterior that has also seen `log`. This one stays as it is.
+
+        Parameters
+        ----------
+        discount
+            What the old evidence is multiplied by, for logs that drift: 1 keeps it all.
+
+        The other options are those of `fit`.
+        """
+        return Posterior(
+            train(
+                self.state,
+                log,
+                discount=discount,
+                seed=seed,
+                passes=passes,
+                device=device,
+                checkpoint=checkpoint,
+                distributed=distributed,
+                progress=progress,
+            )
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `bayesclick.load` reads. A failure leaves an earlier file whole."""
+        storage.write(self.state, path)
+
+    def __repr__(self) -> str:
+        title = f"Posterior of {self.model!r}: {self.state.pages:,} pages"
+        return "\n  ".join([title, *self.notes])

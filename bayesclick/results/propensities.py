@@ -1,0 +1,62 @@
+"""How likely each rank is to be examined, and whether the log can tell."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from bayesclick.data.numbering import distinct
+from bayesclick.inference.answers import Scene
+from bayesclick.inference.fit import Fit
+from bayesclick.results import summaries
+from bayesclick.results.prediction import distributions
+
+_DRAWS = 200
+_PRIOR_SLOPE_SD = 0.35  # of log examination against log rank, where the log says nothing
+_WELL_KNOWN_SLOPE_SD = 0.1
+
+INSEPARABLE = (
+    "Documents hardly ever change rank in this log, so it cannot separate position from "
+    "relevance. The propensities, and comparisons between ranks, rest on the model's assumptions."
+)
+
+
+def slope_sd(fit: Fit) -> float:
+    """How well documents that moved between ranks fix the decay of log examination with log rank.
+
+    Each click on a pair carries as much as the variance of that pair's log rank.
+    """
+    shown, clicks, total, squares = fit.guide.all_pairs().counts
+    variance = squares / shown - (total / shown) ** 2
+    information = (clicks * variance)[variance > 1e-5].sum()
+    return float((information + _PRIOR_SLOPE_SD**-2) ** -0.5)
+
+
+def separable(fit: Fit) -> bool:
+    return slope_sd(fit) < _WELL_KNOWN_SLOPE_SD
+
+
+def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
+    """Examination by rank, no surer than the log's changes of rank allow.
+
+    The model alone can be surer, from the assumed shape of the prior; that is not evidence.
+    """
+    log_sd = slope_sd(fit) * np.log(table["rank"])
+    reach = np.exp(summaries.half_width(level) * log_sd)
+    return table.assign(
+        sd=np.maximum(table["sd"], table["mean"] * log_sd),
+        lower=np.minimum(table["lower"], table["mean"] / reach),
+        upper=np.maximum(table["upper"], (table["mean"] * reach).clip(upper=1)),
+    )
+
+
+def averaged_over_pages(fit: Fit, level: float) -> pd.DataFrame:
+    """Where examination depends on the results above: its mean over the log's kind of page."""
+    assert fit.sample is not None
+    scene = Scene(fit.guide, fit.sample, logged=True)
+    looks = np.empty((_DRAWS, fit.sample.starts[-1]))
+    answer = scene.draws(_DRAWS, np.random.default_rng(0))
+    for pages, clicks in distributions(fit, scene, answer, torch.float32, _DRAWS):
+        pages.unpad(clicks.marginals()[1].expand(_DRAWS, -1, -1), looks)
+    ranks, place = distinct(fit.sample.columns["rank"])
+    draws = np.array([np.bincount(place, draw) for draw in looks]) / np.bincount(place)
+    return pd.DataFrame({"rank": ranks} | summaries.of_draws(draws / draws[:, :1], level))

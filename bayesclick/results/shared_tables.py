@@ -1,0 +1,99 @@
+"""Tables of what all queries share: examination, continuation, and feature weights."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bayesclick.data.rows import Rows
+from bayesclick.errors import DataError
+from bayesclick.inference.fit import Fit
+from bayesclick.inference.guide import Guide
+from bayesclick.inference.terms import BIAS, Feature, Head, Term
+from bayesclick.results import summaries
+
+DEEPEST_LISTED = 1000
+_DEEPEST_GRID = 100  # a table by rank and last click grows with the square
+
+
+def listed_ranks(fit: Fit) -> np.ndarray:
+    """Ranks from 1 to the log's deepest."""
+    assert fit.sample is not None
+    return np.arange(1, min(fit.sample.deepest, DEEPEST_LISTED) + 1)
+
+
+def moments(guide: Guide, design: sparse.csr_array) -> summaries.Moments:
+    """Of `design` [row, weight] times the shared weights."""
+    variance = np.square(design[:, guide.few] @ guide.root).sum(1)
+    variance += design[:, guide.independent].power(2) @ guide.variance[guide.independent]
+    return design @ guide.mean, variance
+
+
+def places(fit: Fit, head: Head) -> tuple[dict[str, np.ndarray], sparse.csr_array]:
+    """The ranks and last clicks on which a shared head depends, and its [place, weight] design."""
+    reads, ranks = {name for term in head.terms for name in term.reads}, listed_ranks(fit)
+    if reads - {"rank", "last_click"}:
+        raise DataError(f"{head.name!r} depends on features. `weights()` lists their effects.")
+    columns = {"rank": ranks} if reads else {}
+    if "last_click" in reads:
+        above, last = np.tril_indices(min(len(ranks), _DEEPEST_GRID))
+        columns = {"rank": above + 1, "last_click": last}
+    count = len(columns.get("rank", [0]))
+    rows = Rows(np.arange(count + 1), {"rank": np.ones(count, int)} | columns, {})
+    return columns, fit.guide.weights.design(head, head.terms, rows, rows.column, count)
+
+
+def head_table(fit: Fit, head: Head, level: float) -> pd.DataFrame:
+    """A shared head's value at each place."""
+    columns, design = places(fit, head)
+    summarise = summaries.of_chance if head.link == "probit" else summaries.of_score
+    table = pd.DataFrame(columns | summarise(*moments(fit.guide, design), level))
+    if head.certain_at_top:
+        table.loc[table["rank"] == 1, ["mean", "sd", "lower", "upper"]] = 1.0, 0.0, 1.0, 1.0
+    return table
+
+
+def fixed_table(value: float | list[float]) -> pd.DataFrame:
+    """A chance that the user has fixed, in the columns of one that was fitted."""
+    values = np.atleast_1d(np.asarray(value, float))
+    ranks = {"rank": np.arange(1, len(values) + 1)} if np.ndim(value) else {}
+    return pd.DataFrame(ranks | {"mean": values, "sd": 0.0, "lower": values, "upper": values})
+
+
+def weight_table(fit: Fit, level: float) -> pd.DataFrame:
+    """The bias, the usual rank's slope, and each feature value's weight, in each score."""
+    parts = [
+        pd.DataFrame(
+            {"score": head.name, "feature": term.name, "value": pd.Series(labels, dtype=object)}
+            | summaries.of_score(*moments(fit.guide, design), level)
+        )
+        for head in fit.guide.heads
+        for term, labels, design in _effects(fit, head)
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+def _effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.csr_array]]:
+    """Only differences among a category's values are known well, so its mean goes to the bias."""
+    weights, effects = fit.guide.weights, []
+    identity = sparse.eye_array(len(weights), format="csr")
+    to_bias = sparse.csr_array((1, len(weights)))
+    for term in (*head.centre_terms, *head.direct_terms):
+        if "rank" in term.reads:
+            continue
+        members = weights.members(head.table(term))
+        design, labels = identity[members], list[object]([""])
+        if isinstance(term, Feature) and term.name in fit.encoder.scalings:
+            seen = 1 + int(fit.guide.exposure[1, members[1]] > 0)
+            design, labels = design[:seen], ["per sd", None][:seen]
+        elif isinstance(term, Feature):
+            labels = (
+                fit.encoder.vocabularies[term.name].values.take(weights.codes[members]).to_pylist()
+            )
+            if head.term(BIAS.name) and members[0] in fit.guide.few:
+                average = sparse.csr_array(design.mean(0)[None])
+                design, to_bias = design - average[np.zeros(len(members), int)], to_bias + average
+        effects.append((term, labels, design))
+    for term, labels, design in effects:
+        yield term, labels, design + to_bias if term.name == BIAS.name else design

@@ -1,0 +1,176 @@
+"""A posterior as one safetensors file: arrays, and a JSON description. No pickle.
+
+docs/saved-files.md describes the format.
+"""
+
+import json
+import os
+import zlib
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+from scipy import sparse
+
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.rows import Rows
+from bayesclick.data.vocabulary import Vocabulary
+from bayesclick.errors import DataError
+from bayesclick.files import replacing
+from bayesclick.inference.evidence import Pairs
+from bayesclick.inference.fit import Fit
+from bayesclick.inference.guide import Guide
+from bayesclick.inference.program import Program
+from bayesclick.inference.weights import Weights
+
+FORMAT_VERSION = 1
+
+Arrays = dict[str, np.ndarray]
+_GUIDE_ARRAYS = ("mean", "variance", "few", "root", "slope", "exposure")
+_GUIDE_NUMBERS = ("exposed", "unseen_rank", "pending")
+_PAIR_ARRAYS = ("keys", "counts", "slope", "own")
+_FIT_FIELDS = ("pages", "impressions", "report", "elbo", "converged")
+
+
+def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | None = None) -> None:
+    """Save `fit`. An earlier file at `path` is replaced only once the new one is whole."""
+    guide = fit.guide
+    arrays = {f"shared/{name}": getattr(guide, name) for name in _GUIDE_ARRAYS}
+    arrays |= {
+        "shared/keys": guide.weights.keys,
+        **_pack_sparse("shared/curvature", guide.curvature),
+    }
+    arrays |= _pack_pairs("settled", guide.settled) | _pack_pairs("recent", guide.recent)
+    arrays |= {f"ids/{k}": _pack_ids(v) for k, v in fit.encoder.vocabularies.items()}
+    arrays |= {f"sample/{k}": v for k, v in (fit.sample.lasting() if fit.sample else {}).items()}
+    arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
+    described = {name: getattr(fit, name) for name in _FIT_FIELDS} | {
+        "model": fit.model.describe(),
+        "heads": [head.name for head in guide.heads],
+        "tables": list(guide.weights.terms),
+        "precisions": guide.precisions,
+        **{name: getattr(guide, name) for name in _GUIDE_NUMBERS},
+        "scalings": fit.encoder.scalings,
+        "progress": progress or {},
+    }
+    text = json.dumps(described)
+    header = {"bayesclick": str(FORMAT_VERSION), "fit": text, "crc32": _checksum(text, arrays)}
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would make the file private to its owner
+        try:
+            save_file(arrays, draft, header)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        draft.chmod(mode)
+
+
+def read(path: str | os.PathLike[str], model: Program | None = None) -> tuple[Fit, dict[str, Any]]:
+    """The fit saved at `path`, and the progress of the run if the file is a checkpoint."""
+    described, arrays = _open(path)
+    if model is None:
+        model = Program.described(described["model"], path)
+    elif json.loads(json.dumps(model.describe())) != described["model"]:
+        raise DataError(f"{path} was fitted with {described['model']}, not with {model!r}.")
+    declared = {head.name: head for head in model.heads(("click", "satisfied"))}
+    terms = {head.table(term): term for head in declared.values() for term in head.terms}
+    if unknown := set(described["precisions"]) - set(terms):
+        raise DataError(f"{path} has weights that {model!r} no longer has: {sorted(unknown)}.")
+    heads = tuple(declared[name] for name in described["heads"])
+    shared, local = _under("shared", arrays), sum(head.local for head in heads)
+    guide = Guide(
+        heads,
+        described["precisions"],
+        _unpack_pairs(_under("settled", arrays), local),
+        _unpack_pairs(_under("recent", arrays), local),
+        Weights({table: terms[table] for table in described["tables"]}, shared["keys"]),
+        curvature=_unpack_sparse(_under("curvature", shared)),
+        **{name: described[name] for name in _GUIDE_NUMBERS},
+        **{name: shared[name] for name in _GUIDE_ARRAYS},
+    )
+    encoder = Encoder(
+        {name: _unpack_ids(values) for name, values in _under("ids", arrays).items()},
+        {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
+    )
+    fields = {name: described[name] for name in _FIT_FIELDS} | {"elbo": tuple(described["elbo"])}
+    sample = Rows.from_lasting(_under("sample", arrays))
+    return Fit(model, encoder, guide, sample, **fields), described["progress"]
+
+
+def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+    file = os.path.expanduser(path)
+    if not os.path.isfile(file):
+        raise DataError(f"There is no file {path}.")
+    damaged = f"{path} is cut short, altered, or not a saved posterior. Save or copy it again."
+    try:
+        with safe_open(file, "numpy") as saved:
+            header = saved.metadata() or {}
+            version = header.get("bayesclick", "")
+            if version.isdecimal() and int(version) > FORMAT_VERSION:
+                raise DataError(
+                    f"{path} has format version {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade bayesclick."
+                )
+            arrays = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError, AttributeError) as error:  # the last two: a foreign dtype
+        raise DataError(damaged) from error
+    text = header.get("fit", "")
+    if version != str(FORMAT_VERSION) or header.get("crc32") != _checksum(text, arrays):
+        raise DataError(damaged)
+    return json.loads(text), arrays
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    code = zlib.crc32(text.encode())
+    for name, values in sorted(arrays.items()):
+        code = zlib.crc32(f"{name} {values.dtype} {values.shape}".encode(), code)
+        code = zlib.crc32(values.reshape(-1).view(np.uint8).data, code)
+    return str(code)
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {
+        k.removeprefix(f"{prefix}/"): v for k, v in arrays.items() if k.startswith(f"{prefix}/")
+    }
+
+
+def _pack_sparse(prefix: str, matrix: sparse.csr_array) -> Arrays:
+    parts = {name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
+    return {f"{prefix}/{name}": np.asarray(values) for name, values in parts.items()}
+
+
+def _unpack_sparse(parts: Arrays) -> sparse.csr_array:
+    cells = parts["data"], parts["indices"], parts["indptr"]
+    matrix = sparse.csr_array(cells, tuple(parts["shape"]))
+    matrix.check_format()
+    return matrix
+
+
+def _pack_pairs(prefix: str, pairs: Pairs) -> Arrays:
+    arrays = {name: getattr(pairs, name) for name in _PAIR_ARRAYS}
+    arrays |= {f"traits/{name}": values for name, values in pairs.traits.items()}
+    for k, cross in enumerate(pairs.cross):
+        arrays |= _pack_sparse(f"cross/{k}", cross)
+    return {f"{prefix}/{name}": values for name, values in arrays.items()}
+
+
+def _unpack_pairs(arrays: Arrays, heads: int) -> Pairs:
+    cross = tuple(_unpack_sparse(_under(f"cross/{k}", arrays)) for k in range(heads))
+    return Pairs(
+        **{k: arrays[k] for k in _PAIR_ARRAYS}, cross=cross, traits=_under("traits", arrays)
+    )
+
+
+def _pack_ids(vocabulary: Vocabulary) -> np.ndarray:
+    table, sink = pa.table({"id": vocabulary.values}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _unpack_ids(values: np.ndarray) -> Vocabulary:
+    ids = pa.ipc.open_stream(pa.py_buffer(values)).read_all()["id"]
+    ids.validate(full=True)
+    return Vocabulary(ids)
