@@ -1,0 +1,213 @@
+"""The commands that fit: `demo`, `fit`, `update` and `compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import bayesclick as bc
+from bayesclick.cli import options
+from bayesclick.cli.models import model_options, models_named
+from bayesclick.cli.outputs import POSTERIOR, check_outputs, name_of
+from bayesclick.cli.printing import counted, distributed, leads, report_lines, show, table_lines
+from bayesclick.errors import DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from bayesclick.data.source import Scan
+
+_ROWS_SHOWN = 5
+_RANKS_SHOWN = 10
+
+_device = click.option("--device", default="cpu", metavar="NAME", help="cpu (the default) or cuda.")
+_training = options.together(
+    options.output("The posterior. Default: NAME.bayesclick here, named after LOG."),
+    click.option(
+        "--relevance",
+        metavar="FILE",
+        help="The table: .csv, .tsv or .parquet; '' for none. Default: NAME.relevance.csv.",
+    ),
+    click.option("--checkpoint", metavar="FILE", help="Save here as it goes; resume from here."),
+    click.option("--passes", type=int, metavar="N", help="At most so many over each chunk."),
+    _device,
+    options.seed,
+    options.reporting,
+)
+
+
+@click.command(cls=options.Command, short_help="Fit a model to a built-in log.")
+@options.output("Also write the log, to try the other commands on.")
+@options.reporting
+def demo(output: str | None, as_json: bool, quiet: bool) -> None:
+    """Fit the DBN to a simulated shop search, and score it on pages that it has not seen."""
+    from bayesclick.results.export.tables import write_table
+
+    check_outputs([output])
+    log = bc.example_log()
+    if output:
+        write_table([log.to_pandas()], output)
+    train, test = log.split(0.25)
+    post = bc.DBN().fit(train, progress=not quiet)
+    facts, lines = _summary(post, post.relevance())
+    scores = post.score(test)
+    lines += [
+        "",
+        f"On {len(test):,} held-out pages: log-likelihood {scores['log_likelihood']:.4f}, "
+        f"perplexity {scores['perplexity']:.3f}, AUC {scores['auc']:.3f}",
+        f"Wrote the log to {output}" if output else "For your own log: bayesclick fit LOG",
+    ]
+    facts |= {"held_out": scores.to_dict(), "files": [output] if output else []}
+    show(facts, ["A simulated shop search.", *lines], as_json)
+
+
+@click.command(cls=options.Command, short_help="Fit a model; write its posterior and relevance.")
+@click.option("-m", "--model", type=options.MODEL, default="dbn", help="Default: dbn.")
+@model_options
+@_training
+@options.reads_log
+def fit(log: "Scan", model: str, settings: dict[str, Any], **run: Any) -> None:
+    """Fit a model to LOG, and write its posterior and its table of relevance.
+
+    LOG is a file, a folder, or a pattern in quotes, and may be larger than memory. Under torchrun,
+    the processes share the work.
+    """
+    files = _files(log, run)
+    program = models_named([model], settings)[model]
+    _finish(program.fit(options.lean(log, program), **_loop_options(run)), files, run["as_json"])
+
+
+@click.command(cls=options.Command, short_help="Add a new log to a saved posterior.")
+@click.argument("posterior")
+@click.option(
+    "--discount", type=float, default=1.0, help="Multiplies the old evidence. Default: 1."
+)
+@_training
+@options.reads_log
+def update(posterior: str, log: "Scan", discount: float, **run: Any) -> None:
+    """Write a new posterior that has seen LOG as well. POSTERIOR stays as it is.
+
+    A posterior does not keep the options for reading a log: give them again.
+    """
+    files = _files(log, run, posterior)
+    post = bc.load(posterior)
+    post = post.update(options.lean(log, post.model), discount=discount, **_loop_options(run))
+    _finish(post, files, run["as_json"])
+
+
+@click.command(cls=options.Command, short_help="Rank models by how they predict held-out clicks.")
+@click.option(
+    "-m",
+    "--model",
+    "models",
+    multiple=True,
+    metavar="NAMES",
+    callback=options.split_names,
+    help="The models to fit. Default: all.",
+)
+@click.option("--holdout", type=float, help="The share of pages to score on. Default: 0.25.")
+@click.option("--baseline", is_flag=True, help="Add the click rate by rank as a model.")
+@model_options
+@_device
+@options.seed
+@options.reporting
+@options.reads_log
+@click.argument("posteriors", nargs=-1)
+def compare(
+    log: "Scan",
+    posteriors: tuple[str, ...],
+    models: list[str] | None,
+    holdout: float | None,
+    baseline: bool,
+    settings: dict[str, Any],
+    device: str,
+    seed: int,
+    as_json: bool,
+    quiet: bool,
+) -> None:
+    """Rank models by how well they predict held-out clicks, best first.
+
+    With saved POSTERIORS, LOG is pages that none of them has seen. Without, each model is fitted
+    to the first part of LOG, and scored on the last.
+    """
+    from tqdm import tqdm
+
+    if posteriors and (models or settings or holdout is not None):
+        raise DataError("Give saved posteriors, or options for models to fit, but not both.")
+    if posteriors:
+        fitted, test = {path: bc.load(path) for path in posteriors}, log.read()
+    else:
+        programs = models_named(models or options.MODELS, settings)
+        train, test = log.read().split(0.25 if holdout is None else holdout)
+        with tqdm(programs.items(), "Models", delay=2, disable=quiet, leave=False) as bar:
+            fitted = {k: m.fit(train, seed=seed, device=device, progress=False) for k, m in bar}
+    table = bc.compare(fitted, test, baseline=baseline, seed=seed).reset_index()
+    sums = {name: table[name].map("{:,.1f}".format) for name in ("elpd", "se", "elpd_diff", "dse")}
+    lines = [f"On {counted(len(test), 'held-out page')}, best first:"]
+    lines += table_lines(table.assign(**sums), 4)
+    facts = {"pages": len(test), "models": table, "report": test.report}
+    show(facts, [*lines, *report_lines(test.report)], as_json)
+
+
+def _files(log: "Scan", run: dict[str, Any], *inputs: str) -> dict[str, str]:
+    """Where the posterior and the table go."""
+    from bayesclick.results.export.tables import table_format
+
+    posterior = run["output"] or name_of(log.path) + POSTERIOR
+    files = {"posterior": posterior}
+    if run["relevance"] != "":
+        files["relevance"] = (
+            run["relevance"] or f"{posterior.removesuffix(POSTERIOR)}.relevance.csv"
+        )
+        table_format(files["relevance"])
+    if leads():
+        check_outputs([*files.values(), run["checkpoint"]], log, *inputs)
+    return files
+
+
+def _loop_options(run: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: run[name] for name in ("seed", "passes", "device", "checkpoint")}
+    return chosen | {"distributed": distributed(), "progress": not run["quiet"]}
+
+
+def _finish(post: "bc.Posterior", files: dict[str, str], as_json: bool) -> None:
+    from bayesclick.results.export.tables import write_table
+
+    if not leads():
+        return
+    verbs = ["Replaced" if Path(path).expanduser().exists() else "Wrote" for path in files.values()]
+    post.save(files["posterior"])
+    relevance = post.relevance()
+    escaped = write_table([relevance], files["relevance"]) if "relevance" in files else {}
+    facts, lines = _summary(post, relevance)
+    written = [f"{verb} {path}" for verb, path in zip(verbs, files.values(), strict=True)]
+    facts |= {"report": post.report | escaped, "files": files}
+    show(facts, [*lines, "", *written, *report_lines(escaped)], as_json)
+
+
+def _summary(post: "bc.Posterior", relevance: "pd.DataFrame") -> tuple[dict[str, Any], list[str]]:
+    shown = relevance.groupby("query", sort=False)["impressions"].sum()
+    best = relevance[relevance["query"] == shown.idxmax()].head(_ROWS_SHOWN)
+    propensities, notes = post.propensities(), post.notes
+    facts = {
+        "model": repr(post.model),
+        "pages": post.state.pages,
+        "impressions": post.state.impressions,
+        "queries": len(shown),
+        "pairs": len(relevance),
+        "converged": post.converged,
+        "propensities": propensities,
+        "notes": notes,
+    }
+    sizes = (counted(facts["pages"], "page"), counted(len(shown), "query"))
+    chances = propensities["mean"].head(_RANKS_SHOWN)
+    lines = [
+        f"{post.model!r} on {', '.join(sizes)}, {counted(len(relevance), 'pair')}",
+        *(f"  {note}" for note in notes),
+        "",
+        "Examination by rank: " + " ".join(f"{chance:.2f}" for chance in chances),
+        "",
+        "The best documents for the commonest query, with 90% intervals:",
+        *table_lines(best.drop(columns="sd")),
+    ]
+    return facts, lines

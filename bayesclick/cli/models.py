@@ -1,0 +1,66 @@
+"""Making models from a command's options."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any
+
+import click
+
+import bayesclick as bc
+from bayesclick.cli import options
+from bayesclick.errors import DataError
+
+_OF_THE_GCM = ("user", "doc")
+
+
+def _assignments(_: Any, __: Any, values: tuple[str, ...]) -> dict[str, Any] | None:
+    """`name=0.9` and `name=1,0.5` as a dictionary."""
+    found: dict[str, Any] = {}
+    for value in values:
+        name, _, text = value.partition("=")
+        try:
+            numbers = [float(number) for number in text.split(",")]
+        except ValueError:
+            raise click.BadParameter(f"Expected NAME=NUMBER, not {value!r}.") from None
+        found[name.strip()] = numbers if len(numbers) > 1 else numbers[0]
+    return found or None
+
+
+def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the models' settings. The command gets those that were given as `settings`."""
+
+    @wraps(command)
+    def gathering(**arguments: Any) -> Any:
+        settings = {name: arguments.pop(name) for name in ("usual_rank", "fixed", "priors")}
+        settings |= {side: arguments.pop(f"{side}_features") for side in _OF_THE_GCM}
+        return command(settings=options.given(settings), **arguments)
+
+    assigning: dict[str, Any] = {"multiple": True, "callback": _assignments}
+    return options.together(
+        options.names("--user-features", help="gcm: the columns that describe the visit."),
+        options.names("--doc-features", help="gcm: the columns that describe the result."),
+        click.option(
+            "--usual-rank/--no-usual-rank",
+            default=None,
+            help="Whether a pair's usual rank informs its relevance. By default it does.",
+        ),
+        click.option("--fix", "fixed", metavar="NAME=CHANCE", help="As in gamma=0.9.", **assigning),
+        click.option(
+            "--prior", "priors", metavar="NAME=MEAN,SD", help="On the probit scale.", **assigning
+        ),
+    )(gathering)
+
+
+def models_named(names: Iterable[str], settings: dict[str, Any]) -> dict[str, "bc.ClickModel"]:
+    """The models by their names in lower case. Features go to the GCM alone."""
+    names = [name.lower() for name in names]
+    if unknown := [name for name in names if name not in options.MODELS]:
+        raise DataError(f"There is no model {unknown[0]!r}. Use {', '.join(options.MODELS)}.")
+    common = {name: value for name, value in settings.items() if name not in _OF_THE_GCM}
+    if common != settings and "gcm" not in names:
+        raise DataError("Only the GCM takes features. Add --model gcm.")
+    classes = {name.lower(): name for name in dir(bc)}
+    return {
+        name: getattr(bc, classes[name])(**(settings if name == "gcm" else common))
+        for name in names
+    }

@@ -1,0 +1,163 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bayesclick.errors import DataError
+
+if TYPE_CHECKING:
+    from bayesclick.data.log import ClickLog
+    from bayesclick.data.source import Scan
+    from bayesclick.inference.program import Program
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+MODELS = ("pbm", "ubm", "cascade", "dcm", "ccm", "sdbn", "dbn", "gcm")
+MODEL = click.Choice(MODELS, case_sensitive=False)
+
+
+class Command(click.Command):
+    """A command whose help lists the options for reading a log apart from its own."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                title = next((k for k, v in _SECTIONS.items() if option.name in v), "Options")
+                sections.setdefault(title if "log" in self.takes else "Options", []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+    @property
+    def takes(self) -> list[str | None]:
+        return [parameter.name for parameter in self.params]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.allow_extra_args = "log" in self.takes
+        extra = super().parse_args(ctx, args)
+        if extra:
+            ctx.fail(
+                f"Expected one LOG, but {extra[0]!r} follows it. For several files, give their "
+                "folder, or a pattern in quotes, such as 'logs/*.csv'."
+            )
+        return extra
+
+
+def split_names(_: Any, __: Any, values: tuple[str, ...]) -> list[str] | None:
+    """The callback of an option that may be repeated, or list names between commas."""
+    return [name.strip() for value in values for name in value.split(",") if name.strip()] or None
+
+
+def names(*flags: str, help: str) -> Decorator:
+    """An option that takes a list of names."""
+    return click.option(*flags, multiple=True, metavar="NAMES", callback=split_names, help=help)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    """Several options as one decorator, in the order given."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that the user set, so that the library's defaults are the only ones."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _column(name: str, help: str) -> Decorator:
+    return click.option(f"--{name}", metavar="COLUMN", help=help)
+
+
+_COLUMNS = {
+    "page": _column("page", "The id of one list of results."),
+    "query": _column("query", "The query. Give '' for a log without."),
+    "doc": _column("doc", "The document's id."),
+    "rank": _column("rank", "The position. Give '' to use the order of the rows."),
+    "click": _column("click", "The click count."),
+    "time": _column("time", "When the page was shown."),
+    "satisfied": _column("satisfied", "Marks the clicks that satisfied, as by a purchase."),
+    "long_dwell": click.option(
+        "--long-dwell", type=float, help="Read --satisfied as a time: this long satisfies."
+    ),
+    "first_rank": click.option("--first-rank", type=int, metavar="0|1", help="The top position."),
+    "categorical": names("--categorical", help="Features that are categories, though floats."),
+    "numeric": names("--numeric", help="Features that are numbers, though whole."),
+}
+_READING = {
+    "format": click.option(
+        "--format",
+        metavar="NAME",
+        help="csv, tsv, parquet, feather, jsonl, ubi, metarank, yandex, yandex-personalized or "
+        "clickmodels. Only the last three must be named.",
+    ),
+    "clicks": click.option("--clicks", metavar="LOG", help="A table of clicks to join to LOG."),
+    "encoding": click.option("--encoding", metavar="NAME", help="Of text, if not UTF-8."),
+    "separator": click.option("--separator", metavar="MARK", help="Between cells; \\t is a tab."),
+    "decimal": click.option("--decimal", metavar="MARK", help="The decimal point or comma."),
+    "quoted": click.option(
+        "--quoted/--no-quoted", default=None, help="Whether quotes enclose cells."
+    ),
+    "click_actions": names("--click-actions", help="ubi, metarank: what counts as a click."),
+    "satisfied_actions": names("--satisfied-actions", help="ubi, metarank: what satisfies."),
+    "impression_actions": names("--impression-actions", help="ubi: what counts as shown."),
+    "application": click.option("--application", metavar="NAME", help="ubi: read only this one."),
+    "region": click.option(
+        "--region", is_flag=True, default=None, help="yandex, clickmodels: add it to the query."
+    ),
+}
+_SECTIONS = {"Columns of LOG (by default, the option's name)": _COLUMNS, "Reading LOG": _READING}
+
+
+def reads_log(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the argument LOG and its options. The command gets them as one `Scan`, called `log`."""
+
+    @wraps(command)
+    def scanning(log: str, **arguments: Any) -> Any:
+        options = given({name: arguments.pop(name) for name in (*_COLUMNS, *_READING)})
+        return command(log=_scan(log, options), **arguments)
+
+    return together(click.argument("log"), *_COLUMNS.values(), *_READING.values())(scanning)
+
+
+def _scan(path: str, options: dict[str, Any]) -> "Scan":
+    from bayesclick.data.source import scan_log
+
+    options |= {name: None for name in _COLUMNS if options.get(name) == ""}
+    if options.get("separator") == "\\t":
+        options["separator"] = "\t"
+    format = options.pop("format", None)
+    return scan_log(path, format and format.lower(), **options)
+
+
+def lean(log: "Scan", model: "Program") -> Iterator["ClickLog"]:
+    """The log's chunks, without features if the model has none: they can be most of a file."""
+    if model.features or {"categorical", "numeric"} & set(log.options):
+        yield from log
+        return
+    parts = iter(replace(log, options=log.options | {"features": []}))
+    try:
+        yield next(parts)
+    except DataError:
+        next(iter(log))  # fails too, with a message that lists all of the file's columns
+        raise
+    yield from parts
+
+
+def output(help: str) -> Decorator:
+    """Where the result goes."""
+    return click.option("-o", "--output", metavar="FILE", help=help)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+reporting = together(as_json, click.option("-q", "--quiet", is_flag=True, help="Show no progress."))
+seed = click.option("--seed", type=int, default=0, help="Default: 0.", metavar="N")
