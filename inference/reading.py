@@ -98,19 +98,19 @@ def write(case: str, pages: int, path: Path) -> int:
         return connection.execute(copy, [str(path)]).fetchall()[0][0]
 
 
-def measure(case: str, path: Path) -> tuple[int, float, float]:
-    """The pages read, the seconds taken, and the peak memory in MiB (on Linux)."""
+def measure(case: str, path: Path) -> tuple[int, float, float, float]:
+    """The pages read, the seconds by the clock and of CPU, and the peak memory in MiB (on Linux)."""
     frame = pd.read_parquet(path) if case == "dataframe" else None
     options = {"clicks": f"{path}-clicks"} if case == "two-tables" else {}
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), time.process_time()
     if frame is not None:
         pages = len(ClickLog(frame))
     elif case.endswith("streamed"):
         pages = sum(map(len, chunks(path, format=CASES[case][2])))
     else:
         pages = len(read_log(path, CASES[case][2], **options))
-    seconds = time.perf_counter() - start
-    return pages, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    seconds, busy = time.perf_counter() - start, time.process_time() - busy
+    return pages, seconds, busy, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main() -> None:
@@ -119,17 +119,17 @@ def main() -> None:
     parser.add_argument("--pages", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
-    print(f"{'case':28}{'pages':>12}{'records':>13}{'seconds':>9}{'records/s':>13}{'peak MiB':>10}")
+    print(f"{'case':28}{'pages':>12}{'records':>13}  seconds   CPU s    records/s  peak MiB")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for case in arguments.cases:
             for pages in arguments.pages:
                 with tempfile.TemporaryDirectory() as folder:
                     path = Path(folder, "log")
                     records = pool.apply(write, (case, pages, path))
-                    found, seconds, peak = pool.apply(measure, (case, path))
+                    found, seconds, busy, peak = pool.apply(measure, (case, path))
                 if found != pages:
                     raise SystemExit(f"{case}: read {found:,} of {pages:,} pages.")
-                rates = f"{seconds:9.2f}{records / seconds:13,.0f}{peak:10,.0f}"
+                rates = f"{seconds:9.2f}{busy:8.2f}{records / seconds:13,.0f}{peak:10,.0f}"
                 print(f"{case:28}{pages:12,}{records:13,}{rates}", flush=True)
 
 

@@ -142,9 +142,11 @@ def to_arrow(column: pd.Series | pa.ChunkedArray | pa.Array) -> pa.Array:
     if isinstance(column, pd.Series):
         try:
             column = pa.array(column, from_pandas=True)
-        except (pa.ArrowException, OverflowError):
+        except (pa.ArrowException, OverflowError, UnicodeError):
             texts = column.astype(object).map(_object_as_text, na_action="ignore")
             column = pa.array(texts, pa.large_string(), from_pandas=True)
+    if column.type == pa.float16():
+        column = column.cast(pa.float32())
     if is_text(column):
         column = column.cast(pa.large_string())
     if isinstance(column, pa.ChunkedArray):
@@ -153,7 +155,8 @@ def to_arrow(column: pd.Series | pa.ChunkedArray | pa.Array) -> pa.Array:
 
 
 def _object_as_text(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return text.encode(errors="backslashreplace").decode()  # Arrow cannot hold half a character
 
 
 def decoded(column: pa.Array) -> pa.Array:

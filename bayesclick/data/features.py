@@ -49,6 +49,8 @@ def typed_features(
 def _as_series(column: pd.Series | pa.ChunkedArray) -> pd.Series:
     if isinstance(column, pd.Series) and not isinstance(column.dtype, pd.ArrowDtype):
         series = column.reset_index(drop=True)
+        if series.dtype == np.float16:
+            return series.astype(np.float32)
         if series.dtype == object and pd.api.types.infer_dtype(series) in _FRACTIONAL:
             return pd.to_numeric(series).astype(np.float64)
         return series

@@ -52,7 +52,7 @@ def comparable(column: pa.Array, name: str) -> pa.Array:
             return column.cast(pa.large_string())
     if pa.types.is_integer(kind):
         return column
-    if pa.types.is_nested(kind):
+    if pa.types.is_nested(getattr(kind, "storage_type", kind)):
         raise DataError(f"Column {name!r} holds lists or records, not ids. Give one id a row.")
     try:
         if not isinstance(kind, pa.BaseExtensionType):

@@ -109,7 +109,7 @@ def _by_first_appearance(ids: Ids) -> Ids:
         return ids
     first = np.full(len(ids.values), len(ids.codes))
     np.minimum.at(first, ids.codes, np.arange(len(ids.codes)))
-    order = np.argsort(first)
+    order = stable_order(first)
     renumbered = np.empty(len(order), np.int32)
     renumbered[order] = np.arange(len(order))
     return Ids(renumbered[ids.codes], ids.values.take(order))

@@ -115,7 +115,7 @@ def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[Clic
 
 
 def _chained(parts: Iterable[Any], rows: int, options: dict[str, Any]) -> Iterator[ClickLog]:
-    done = 0
+    done, last = 0, None
     for part in parts:
         is_table = isinstance(part, pd.DataFrame | pa.Table | pa.RecordBatch)
         if is_table and not len(part):
@@ -124,6 +124,9 @@ def _chained(parts: Iterable[Any], rows: int, options: dict[str, Any]) -> Iterat
         for log in chunks(part, rows, **options):
             if is_table and log.first_rank == 0:  # a later table may happen to lack the top rank
                 options = {"first_rank": 0, **options}
+            if is_table and last == (log.page_ids[0].as_py(), log.rank[0] - 1):
+                log.report = {**log.report, "pages cut in two between chunks": 1}
+            last = log.page_ids[-1].as_py(), log.rank[-1]
             yield log.shifted(first)
             done += len(log.rank)
     if not done:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -60,12 +61,15 @@ def page_column(batches: Batches, table: pa.Table) -> pa.Array:
 
 def hashes(connection: duckdb.DuckDBPyConnection, ids: pa.Array) -> np.ndarray:
     """A 64-bit hash that is the same for 7 and for "7"."""
-    expression = "hash(id)"
+    ids = as_values(ids)
     if is_text(ids):
         number = "try_cast(id AS BIGINT)"
-        expression = f"CASE WHEN {number}::VARCHAR = id THEN hash({number}) ELSE hash(id) END"
-    table = pa.table({"id": as_values(ids)})
-    return connection.from_arrow(table).project(f"{expression} AS h").fetchnumpy()["h"]
+        text = "(hash(id) >> 1)::BIGINT"
+        key = f"CASE WHEN {number}::VARCHAR = id THEN {number} ELSE {text} END AS key"
+        keys = connection.from_arrow(pa.table({"id": ids})).project(key).fetchnumpy()["key"]
+    else:
+        keys = ids.to_numpy()
+    return pd.util.hash_array(np.asarray(keys))
 
 
 def survey(batches: Batches, tables: Iterable[pa.Table]) -> Survey:

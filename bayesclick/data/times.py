@@ -2,8 +2,9 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from bayesclick.data.columns import shown
+from bayesclick.data.columns import decoded, shown, to_arrow
 from bayesclick.errors import DataError
 
 
@@ -33,7 +34,10 @@ def _readings(times: pd.Series) -> list[np.ndarray]:
         return [times.dt.total_seconds().to_numpy()]
     if pd.api.types.is_numeric_dtype(times.dtype):
         return [times.to_numpy(np.float64, na_value=np.nan)]
-    codes, distinct = pd.factorize(times)
+    column = decoded(to_arrow(times))
+    if pa.types.is_nested(column.type):
+        return []
+    codes, distinct = pd.factorize(column.to_pandas())
     texts = pd.Series(distinct).astype(str).str.strip()
     return [np.append(reading, np.nan)[codes] for reading in _text_readings(texts)]
 

@@ -70,6 +70,8 @@ def test_any_table_is_sorted_into_pages_and_comes_back(rows):
         ([uuid.UUID(int=1)] * 4, [str(uuid.UUID(int=1))] * 4),
         ([b"\xff\x00"] * 4, ["ff00"] * 4),
         (pd.Categorical(list("zxzx"), list("xyz")), list("zxzx")),
+        (np.array([1, 2, 3, 4], np.float16), [1, 2, 3, 4]),
+        (pd.Series(["\ud800", *"abc"], dtype=object), ["\\ud800", *"abc"]),
         (pd.Categorical([9, 3, 9, 3]), [9, 3, 9, 3]),
     ],
 )
@@ -95,6 +97,7 @@ def test_ids_of_any_type(docs, expected):
         ({"rank": [1, 2, 1, 10**12]}, "Row 3.*deepest rank"),
         ({"query": list("abcc")}, "Row 1.*page 5 has two queries, 'a' and 'b'"),
         ({"doc": ["a", None, "b", "c"]}, "Row 1.*'doc' is empty"),
+        ({"doc": pd.interval_range(0, 4)}, "'doc' holds lists or records"),
         ({"doc": [1.0, 2.0, 3.0, 1e18]}, "Row 3.*exact id"),
     ],
 )
@@ -189,7 +192,7 @@ def test_split_follows_time(times):
     assert (train.page_ids.to_pylist(), test.page_ids.to_pylist()) == ([2], [5])
 
 
-@pytest.mark.parametrize("times", [["01/02/2024", "02/01/2024"], ["noon", "dawn"]])
+@pytest.mark.parametrize("times", [["01/02/2024", "02/01/2024"], ["noon", "dawn"], [{1}, {2}]])
 def test_split_does_not_guess_at_times(times):
     frame = table(time=np.repeat(times, 2))
     with pytest.raises(DataError, match="time=None"):

@@ -128,6 +128,11 @@ def test_an_abandoned_stream_leaves_no_file(tmp_path, tmp_path_factory, monkeypa
     stream.close()
 
 
+def test_a_page_cut_between_tables_is_counted():
+    frame = pd.DataFrame({"page": 1, "doc": range(4), "rank": range(4)})
+    assert [sum(log.report.values()) for log in chunks(cut(frame, 2))] == [0, 1]
+
+
 def test_an_iterator_is_read_once_and_lazily(tmp_path):
     write(tmp_path, [pages(0, 5).rename(columns={"doc": "sku"})])
     scan, asked = scan_log(tmp_path, doc="sku"), []

@@ -19,6 +19,7 @@ from bayesclick.errors import DataError
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 100
+_THREAD_BYTES = 1 << 21
 
 
 @dataclass
@@ -116,7 +117,10 @@ def _whole_rows(
         if state == "closed":
             if held:
                 yield held
-            held, line = b"", line + held.count(b"\n")
+            held, line = (
+                b"",
+                line + int(np.count_nonzero(np.frombuffer(held, np.uint8) == ord("\n"))),
+            )
         elif state == "broken" or len(held) > 64 * paths.BLOCK_BYTES:
             break
     if held:
@@ -150,8 +154,8 @@ def _parse(
             pa.BufferReader(block),
             pa.csv.ReadOptions(
                 column_names=names,
-                use_threads=not careful,
-                block_size=len(block) + 1 if careful else 1 << 21,
+                use_threads=not careful and len(block) > _THREAD_BYTES,
+                block_size=len(block) + 1 if careful else _THREAD_BYTES,
             ),
             pa.csv.ParseOptions(
                 delimiter=header.separator,

@@ -21,7 +21,7 @@ _RECORDS = f"""
 SELECT origin, r.timestamp AS stamp, microseconds(r.timestamp) AS moment,
        CASE r.event WHEN 'metadata' THEN 'item' ELSE r.event END AS event, r.id,
        coalesce(r.tenant, 'default') AS tenant, r.user AS visitor, r.session,
-       lower(coalesce(r.type, '')) AS action, r.item, r.ranking, r.fields, r.items,
+       lower(trim(coalesce(r.type, ''))) AS action, r.item, r.ranking, r.fields, r.items,
        hash(r.items, r.fields, r.user, r.session) AS content
 FROM (SELECT origin, from_json(text, '{json.dumps(_SHAPE)}') AS r FROM block)
 """
@@ -108,7 +108,7 @@ def _add_page_fields(
     names = field_names(connection, reading, "SELECT unnest(fields).name FROM pages")
     if query not in (None, "query", *names):
         raise DataError(f"No ranking has a field {query!r}. They have {listed(list(names))}.")
-    if query in names:
+    if query is not None:
         text = f"field(pages.fields, {variable(connection, query)})"
         loaded.columns["query"] = f"coalesce({text}, '')"
         blank = f"count(*) FROM pages WHERE {text} IS NULL"

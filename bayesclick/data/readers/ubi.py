@@ -24,7 +24,7 @@ _SHAPE = {
 }
 # Bulk files put a line of instructions before each record, and index dumps wrap it in _source.
 _RECORDS = f"""
-SELECT origin, coalesce(r.application, '') AS application, lower(r.action_name) AS action,
+SELECT origin, coalesce(r.application, '') AS application, lower(trim(r.action_name)) AS action,
        nullif(r.query_id, '') AS id, nullif(r.user_query, '') AS query,
        r.timestamp AS stamp, microseconds(r.timestamp) AS moment,
        {", ".join(f"nullif(r.{name}, '') AS {name}" for name in _VISITOR)},
