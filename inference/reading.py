@@ -99,7 +99,7 @@ def write(case: str, pages: int, path: Path) -> int:
 
 
 def measure(case: str, path: Path) -> tuple[int, float, float, float]:
-    """The pages read, the seconds by the clock and of CPU, and the peak memory in MiB (on Linux)."""
+    """The pages read, the seconds by the clock and of CPU, and the peak MiB (on Linux)."""
     frame = pd.read_parquet(path) if case == "dataframe" else None
     options = {"clicks": f"{path}-clicks"} if case == "two-tables" else {}
     start, busy = time.perf_counter(), time.process_time()

@@ -68,9 +68,11 @@ class Roles:
         for role, wanted in vars(self).items():
             if found[role] or role in optional:
                 continue
+            if role in required and wanted is None:
+                raise DataError(f"A log needs a {role} column, so {role}= cannot be None.")
             if role in required or wanted not in (role, None):
                 raise DataError(
-                    f"There is no column {wanted or role!r}. The columns are {listed(names)}. "
+                    f"There is no column {wanted!r}. The columns are {listed(names)}. "
                     f"Name the right one with {role}=."
                 )
             for name in spare:

@@ -10,9 +10,13 @@ from bayesclick.data.columns import RowError, decoded, find, listed, shown, to_a
 from bayesclick.errors import DataError
 
 
-def named_features(wanted: str | Sequence[str], names: Sequence[str], option: str) -> set[str]:
+def named_features(
+    wanted: str | Sequence[str] | None, names: Sequence[str], option: str
+) -> set[str]:
     """The columns that `categorical=` or `numeric=` names."""
-    found = set()
+    found: set[str] = set()
+    if wanted is None:
+        return found
     for name in [wanted] if isinstance(wanted, str) else wanted:
         match = find(name, names)
         if match is None:

@@ -58,7 +58,8 @@ FILES = {
     "parquet": tables.EXPECTED.to_parquet(compression=None),
     "yandex": events.YANDEX.encode(),
     "yandex-personalized": events.PERSONALIZED.encode(),
-    "clickmodels": b'x\tq\t1\t0.5\t["a","b"]\t[false,true]\t[0,2]\nx\tq\t1\t0\t{"0":"c"}\t{}\t{"0":1}\n',
+    "clickmodels": b'x\tq\t1\t0.5\t["a","b"]\t[false,true]\t[0,2]\n'
+    b'x\tq\t1\t0\t{"0":"c"}\t{}\t{"0":1}\n',
     **{name: "\n".join(map(json.dumps, each)).encode() for name, each in RECORDS.items()},
 }
 
