@@ -1,0 +1,133 @@
+"""Pictures of what a posterior has learned."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from bayesclick.errors import DataError
+from bayesclick.plots import canvas
+from bayesclick.results.display import busiest_query
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from bayesclick.results.posterior import Posterior
+
+_DEEPEST_NUMBERED = 12
+
+
+def relevance(
+    post: "Posterior", query: object = None, *, top: int = 20, level: float = 0.9, ax: Any = None
+) -> "Axes":
+    """The relevance of a query's `top` documents, with intervals. By default, the busiest query."""
+    if pd.api.types.is_list_like(query):
+        raise DataError(f"A picture shows one query, not {query!r}.")
+    query = busiest_query(post.state) if query is None else query
+    whole = post.relevance(level, query=query)
+    table = whole.head(top)
+    (ax,) = canvas.panels(ax, size=canvas.rows_size(len(table)))
+    canvas.intervals(ax, canvas.label_rows(ax, table["doc"]), table)
+    counts = zip(table["clicks"], table["impressions"], strict=True)
+    canvas.note_rows(ax, "clicks / shown", [f"{clicks:,} / {shown:,}" for clicks, shown in counts])
+    heading = "Relevance" if query == "" else f"Relevance to “{canvas.short(query)}”"
+    canvas.title(ax, heading + _cut(table, whole, "best"))
+    ax.set_xlabel(f"posterior mean and {level:.0%} interval")
+    ax.set_xlim(left=0)
+    return ax
+
+
+def _cut(table: pd.DataFrame, whole: pd.DataFrame, which: str) -> str:
+    return f": the {which} {len(table):,} of {len(whole):,}" if len(table) < len(whole) else ""
+
+
+def propensities(post: canvas.Posteriors, *, level: float = 0.9, ax: Any = None) -> "Axes":
+    """The chance that each rank is examined, relative to the first, with its interval as a band."""
+    tables = [(name, x.propensities(level), colour) for name, x, colour in canvas.named(post)]
+    (ax,) = canvas.panels(ax)
+    lines = []
+    for _, table, colour in tables:
+        ax.fill_between(
+            table["rank"], table["lower"], table["upper"], color=colour, alpha=0.2, lw=0
+        )
+        lines += ax.plot(table["rank"], table["mean"], "o-", color=colour, markersize=3)
+    canvas.legend(ax, lines, [name for name, _, _ in tables])
+    canvas.title(ax, f"Position bias, with {level:.0%} intervals")
+    canvas.whole_ticks(ax)
+    ax.set(xlabel="rank", ylabel="chance of being examined")
+    ax.set_ylim(bottom=0)
+    return ax
+
+
+def examination(post: "Posterior", *, ax: Any = None) -> "Axes":
+    """UBM's grid: the chance that a rank is examined, given the rank of the last click above it."""
+    table = post.estimates("examination")
+    if "last_click" not in table:
+        raise DataError(
+            f"{post.model!r}'s examination does not depend on the last click. "
+            "Use plots.propensities, or fit a UBM."
+        )
+    grid = table.pivot(index="last_click", columns="rank", values="mean").to_numpy()
+    (ax,) = canvas.panels(ax, size=(6.0, 4.4))
+    edges = (0.5, len(grid) + 0.5, len(grid) - 0.5, -0.5)
+    image = ax.imshow(grid, cmap="Blues", vmin=0, vmax=1, extent=edges, aspect="auto")
+    ax.figure.colorbar(image, ax=ax).outline.set_visible(False)
+    if len(grid) <= _DEEPEST_NUMBERED:
+        ax.set_yticks(range(len(grid)), ["none", *map(str, range(1, len(grid)))])
+        for last, place in np.argwhere(~np.isnan(grid)):
+            chance = grid[last, place]
+            style = {"color": "white" if chance > 0.6 else canvas.INK, "fontsize": "x-small"}
+            ax.text(place + 1, last, f"{chance:.2f}", style, ha="center", va="center")
+    canvas.title(ax, "The chance of being examined")
+    canvas.whole_ticks(ax)
+    ax.set(xlabel="rank", ylabel="rank of the last click")
+    return ax
+
+
+def weights(
+    post: "Posterior",
+    features: str | list[str] | None = None,
+    *,
+    top: int = 40,
+    level: float = 0.9,
+    ax: Any = None,
+) -> list["Axes"]:
+    """The GCM's weights for some features, or for all, with a panel for each score.
+
+    Of more than `top` values, those whose effect is clearest are shown.
+    """
+    table = post.weights(level)
+    names = [features] if isinstance(features, str) else features or post.model.features
+    if not names or set(names) - set(table["feature"]):
+        raise DataError(
+            f"{post.model!r} has weights for {sorted(set(table['feature']))}. Name some of those."
+        )
+    table = table[table["feature"].isin(names)]
+    table = table.assign(value=table["value"].fillna("missing"))
+    table["label"] = [f"{x}: {y}" for x, y in zip(table["feature"], table["value"], strict=True)]
+    clarity = (table["mean"] / table["sd"]).abs().groupby(table["label"]).max()
+    whole = table.drop_duplicates("label")
+    shown = whole[whole["label"].isin(clarity.nlargest(top).index)]
+    labels = [label for name in names for label in _in_order(shown[shown["feature"] == name])]
+    scores = table.groupby("score", sort=False)
+    size = 2 + 2.4 * len(scores), canvas.rows_size(len(labels))[1]
+    axes, reach = (
+        canvas.panels(ax, len(scores), size),
+        table[["lower", "upper"]].abs().max(axis=None),
+    )
+    for panel, (score, part) in zip(axes, scores, strict=True):
+        heights = canvas.label_rows(panel, labels if panel is axes[0] else [""] * len(labels))
+        panel.axvline(0, color=canvas.FAINT, linewidth=1)
+        canvas.intervals(panel, heights, part.set_index("label").reindex(labels))
+        canvas.title(panel, str(score))
+        panel.set_xlim(-1.1 * reach, 1.1 * reach)
+    axes[len(axes) // 2].set_xlabel(
+        f"probit weight and {level:.0%} interval{_cut(shown, whole, 'clearest')}"
+    )
+    return axes
+
+
+def _in_order(values: pd.DataFrame) -> list[str]:
+    """A feature's labels: numbers by size, then texts."""
+    keys = {"number": pd.to_numeric(values["value"], errors="coerce"), "label": values["label"]}
+    return pd.DataFrame(keys).sort_values(["number", "label"])["label"].tolist()

@@ -1,0 +1,236 @@
+"""A posterior as ArviZ's own container."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from scipy.special import ndtr
+
+from bayesclick.data.log import ClickLog
+from bayesclick.data.rows import Rows, docs_of, queries_of
+from bayesclick.inference.answers import Scene
+from bayesclick.inference.belief import Belief
+from bayesclick.inference.fit import Fit
+from bayesclick.inference.terms import Feature
+from bayesclick.results import arviz_lines, logs, pair_tables, shared_tables
+from bayesclick.results.draws import chains_of, groups, pair_chances, pair_values, whole_number
+from bayesclick.results.page_scores import log_likelihood
+from bayesclick.results.prediction import distributions
+from bayesclick.results.simulation import generator_from
+
+if TYPE_CHECKING:
+    from bayesclick.results.posterior import Posterior
+
+_CHAINS = 4  # ArviZ's summaries want several, so independent draws are dealt into these
+_MOST_WEIGHTS = 1000  # of one feature
+
+
+def to_arviz(
+    post: "Posterior",
+    log: Any = None,
+    *,
+    query: object = None,
+    draws: int = 400,
+    max_pairs: int = 2_500,
+    max_results: int = 200_000,
+    seed: int = 0,
+) -> Any:
+    """Joint draws for ArviZ: an `InferenceData` on ArviZ 0.23, and a `DataTree` on 1.3.
+
+    `posterior` has `relevance` and each of the model's chances, labelled with your own ids. With a
+    log come `log_likelihood` (by page), `observed_data` and `posterior_predictive`, all from the
+    same draws. For `az.loo`, give the log that was fitted. `constant_data` has each pair's `query`
+    and `doc`, and the ids behind each page and result.
+
+    Parameters
+    ----------
+    query
+        Keep only the pairs of this query, or of these.
+    draws
+        Independent draws, dealt into four chains, so R-hat says nothing of them. A NUTS fit gives
+        its own chains whole.
+    max_pairs, max_results
+        Beyond these, the most-shown pairs are kept, and a random sample of the pages, which is the
+        same for every model. A warning gives the counts, and so do each group's `attrs`.
+    """
+    fit, chains = post.state, chains_of(post.state.guide) or _CHAINS
+    draws = -(-whole_number("draws", draws, 2) // chains) * chains
+    draws = getattr(fit.guide, "draws", draws) if chains_of(fit.guide) else draws
+    layout = _Layout(fit)
+    keys = layout.choose_pairs(query, whole_number("max_pairs", max_pairs, 1))
+    layout.list_shared()
+    if log is None:
+        scene, belief = None, Belief(fit.guide, fit.guide.pairs_near(keys))
+    else:
+        log, pages = logs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
+        layout.list_pages(log, pages)
+        scene = Scene(fit.guide, _with_pairs(fit, log, keys), logged=True)
+        belief = scene.belief
+
+    parts = []
+    for _, count, key in groups(belief, draws, seed):
+        parts.append({"posterior": layout.posterior(belief, keys, count, key)})
+        parts[-1] |= {} if scene is None else _of_pages(fit, scene, count, key)
+    data = {
+        group: {
+            name: (("chain", "draw", *dims), _chained([x[group][name][1] for x in parts], chains))
+            for name, (dims, _) in variables.items()
+        }
+        for group, variables in parts[0].items()
+    }
+    if scene is not None:
+        data["observed_data"] = _outcomes(scene.rows.columns["click"], scene.rows)
+    if layout.ids:
+        data["constant_data"] = layout.ids
+    if layout.cuts:
+        warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=2)
+    attrs = {"inference_library": "bayesclick", "model": repr(fit.model)}
+    return arviz_lines.container(data, layout.labels, attrs | {"kept": "; ".join(layout.cuts)})
+
+
+def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
+    values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return values.reshape(chains, -1, *values.shape[1:])
+
+
+def _with_pairs(fit: Fit, log: ClickLog, keys: np.ndarray) -> Rows:
+    """The log's rows, knowing of some more pairs, so that one draw serves both."""
+    rows = fit.encoder.encode(log, fit.model.features)[1].without("satisfied")
+    both = np.union1d(rows.keys, keys)
+    pair = np.searchsorted(both, rows.keys).astype(np.int32)[rows.columns["pair"]]
+    return Rows.of_pairs(rows.starts, rows.columns | {"pair": pair}, rows.levels | {"pair": both})
+
+
+def _of_pages(fit: Fit, scene: Scene, count: int, key: list[int]) -> dict[str, Any]:
+    rows, rng = scene.rows, np.random.default_rng(key)
+    answer, generator = scene.draws(count, rng), generator_from(rng)
+    likelihood = np.empty((count, len(rows)))
+    replicas = np.empty((count, rows.starts[-1]), rows.columns["click"].dtype)
+    for pages, clicks in distributions(fit, scene, answer, torch.float32, count):
+        likelihood[:, pages.which] = log_likelihood(clicks, pages)[0].numpy()
+        pages.unpad(clicks.visit(generator=generator).clicked, replicas)
+    return {
+        "log_likelihood": {"clicks": (("page",), likelihood)},
+        "posterior_predictive": _outcomes(replicas, rows),
+    }
+
+
+def _outcomes(clicks: np.ndarray, rows: Rows) -> dict[str, Any]:
+    if clicks.dtype != bool:
+        return {"clicks": (("result",), clicks)}
+    totals = np.add.reduceat(clicks, rows.starts[:-1], -1, np.int16)
+    return {"clicks": (("result",), clicks.view(np.int8)), "clicks_per_page": (("page",), totals)}
+
+
+def _plain(ids: pd.Series) -> np.ndarray:
+    return ids.to_numpy(None if pd.api.types.is_integer_dtype(ids) else object)
+
+
+def _labels(*columns: Any) -> np.ndarray:
+    """One text for each combination, quoted only if that is needed to tell two apart."""
+    parts = list(zip(*(np.asarray(column, object) for column in columns), strict=True))
+    labels = [" | ".join(str(x) for x in part if x != "") for part in parts]
+    return np.array(labels if len(set(labels)) == len(parts) else list(map(repr, parts)), object)
+
+
+@dataclass
+class _Layout:
+    """What the container holds, and its labels.
+
+    Attributes
+    ----------
+    shared
+        Each variable that is linear in the shared weights: its dimensions, its design, and
+        whether it is a chance.
+    cuts
+        What was kept, wherever that is not everything.
+    """
+
+    fit: Fit
+    labels: dict[str, np.ndarray] = field(default_factory=dict)
+    ids: dict[str, Any] = field(default_factory=dict)
+    shared: dict[str, tuple[tuple[str, ...], sparse.csr_array, bool]] = field(default_factory=dict)
+    cuts: list[str] = field(default_factory=list)
+
+    def _describe(self, dim: str, **columns: np.ndarray) -> None:
+        self.ids |= {name: ((dim,), values) for name, values in columns.items()}
+
+    def choose_pairs(self, query: object, most: int) -> np.ndarray:
+        guide, ids = self.fit.guide, self.fit.encoder.ids
+        if not any(head.local for head in guide.heads):
+            return np.zeros(0, np.int64)
+        pairs = guide.all_pairs() if query is None else pair_tables._pairs_of(self.fit, query)
+        keys = np.sort(pairs.keys[np.argsort(-pairs.counts[0], kind="stable")[:most]])
+        if len(keys) < len(pairs):
+            self.cuts.append(f"the {most:,} most-shown of {len(pairs):,} pairs (see max_pairs)")
+        queries, docs = _plain(ids("query", queries_of(keys))), _plain(ids("doc", docs_of(keys)))
+        self.labels["pair"] = _labels(queries, docs)
+        self._describe("pair", query=queries, doc=docs)
+        return keys
+
+    def list_shared(self) -> None:
+        names, designs = [], []
+        for head in self.fit.guide.heads:
+            if any(isinstance(term, Feature) for term in head.direct_terms):
+                for term, values, design in shared_tables._effects(self.fit, head):
+                    if len(values) > _MOST_WEIGHTS:
+                        self.cuts.append(f"none of {head.table(term)}'s {len(values):,} weights")
+                        continue
+                    names += [(head.name, term.name, value) for value in values]
+                    designs.append(design)
+            elif not head.local:
+                columns, design = shared_tables.places(self.fit, head)
+                if head.certain_at_top:  # a constant would only puzzle ArviZ's diagnostics
+                    free = np.flatnonzero(columns["rank"] > 1)
+                    columns, design = {k: v[free] for k, v in columns.items()}, design[free]
+                if design.shape[0]:
+                    dims = self._dims(head.name, columns)
+                    self.shared[head.name] = dims, design, head.link == "probit"
+        if names:
+            self.labels["weight"] = _labels(*zip(*names, strict=True))
+            self.shared["weights"] = ("weight",), sparse.vstack(designs, "csr"), False
+
+    def _dims(self, name: str, columns: dict[str, np.ndarray]) -> tuple[str, ...]:
+        if not columns:
+            return ()
+        dim, labels = "rank", columns["rank"]
+        if "last_click" in columns:
+            cells = zip(columns["rank"], columns["last_click"], strict=True)
+            dim, labels = "cell", np.array([f"rank {r} after {c}" for r, c in cells], object)
+        if len(self.labels.get(dim, labels)) != len(labels):
+            dim = f"{name}_{dim}"
+        self.labels[dim] = labels
+        return (dim,)
+
+    def list_pages(self, log: ClickLog, pages: int) -> None:
+        if len(log) < pages:
+            self.cuts.append(f"{len(log):,} of {pages:,} pages, at random (see max_results)")
+        ids, queries = _plain(log.page_ids.to_pandas()), _plain(log.query.decode().to_pandas())
+        self.labels["page"] = ids
+        self._describe("page", page_query=queries)
+        self._describe(
+            "result",
+            result_page=ids[logs.page_of_rows(log)],
+            result_rank=log.rank,
+            result_doc=_plain(log.doc.decode().to_pandas()),
+        )
+
+    def posterior(
+        self, belief: Belief, keys: np.ndarray, count: int, key: list[int]
+    ) -> dict[str, Any]:
+        """The same draws as `Scene.draws` makes from this `key`."""
+        shared, totals = belief.draw(count, np.random.default_rng(key))
+        chances = pair_chances(belief, shared, totals, np.searchsorted(belief.pairs.keys, keys))
+        variables: dict[str, Any] = {}
+        if names := tuple(name for name in self.fit.model.relevance_from if name in chances):
+            variables["relevance"] = ("pair",), pair_values(self.fit, names, chances)
+        variables |= {name: (("pair",), values) for name, values in chances.items()}
+        for name, (dims, design, is_chance) in self.shared.items():
+            values = (design @ shared[:, : design.shape[1]].T).T
+            values = ndtr(values) if is_chance else values
+            variables[name] = dims, values if dims else values[:, 0]
+        return variables

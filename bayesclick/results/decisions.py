@@ -1,0 +1,247 @@
+"""Questions that only a posterior answers. All use joint draws, so that shared weights cancel."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+
+from bayesclick.data.numbering import run_starts
+from bayesclick.data.rows import Rows, concatenate, docs_of, pair_keys, queries_of
+from bayesclick.data.vocabulary import as_ids
+from bayesclick.errors import DataError
+from bayesclick.inference.answers import Scene
+from bayesclick.inference.fit import Fit
+from bayesclick.results import logs, pair_tables, propensities, summaries
+from bayesclick.results.draws import (
+    available,
+    belief_about,
+    groups,
+    pair_chances,
+    pair_scores,
+    pair_values,
+    whole_number,
+)
+from bayesclick.results.prediction import distributions
+
+if TYPE_CHECKING:
+    from bayesclick.results.posterior import Posterior
+
+_BLOCK_PAIRS = 8192
+_THOMPSON_DRAWS = 1024  # a query with more pages than this uses its draws again
+
+
+def chance_better(
+    post: "Posterior",
+    query: object,
+    doc: object,
+    other: object,
+    *,
+    of: str = "relevance",
+    draws: int = 10_000,
+    seed: int = 0,
+) -> float:
+    """The chance that `doc` is more relevant to `query` than `other` is.
+
+    A tie counts a half. An id never seen gets its prior. In a log without queries, `query` is None.
+
+    Parameters
+    ----------
+    of
+        What to compare: "relevance", or a chance such as "attractiveness".
+    """
+    fit, names = post.state, pair_scores(post.state, of)
+    queries = _codes(fit, "query", ["" if query is None else query])
+    keys, places = np.unique(
+        pair_keys(queries, _codes(fit, "doc", [doc, other])), return_inverse=True
+    )
+    first, second = _draws(fit, keys, names, available(fit.guide, draws), seed)[:, places].T
+    return _share_won(first - second)
+
+
+def _share_won(margins: np.ndarray) -> float:
+    return float((np.sign(margins) + 1).mean() / 2)
+
+
+def _codes(fit: Fit, name: str, ids: list[object]) -> np.ndarray:
+    if any(pd.api.types.is_list_like(x) or pd.isna(x) for x in ids):
+        raise DataError(f"Give one id for each {name}, not {ids}.")
+    encoded = as_ids(pd.Series(ids, dtype=object)).dictionary_encode()
+    return fit.encoder.vocabularies[name].extend(encoded.dictionary)[1][encoded.indices.to_numpy()]
+
+
+def _draws(fit: Fit, keys: np.ndarray, names: tuple[str, ...], draws: int, seed: int) -> np.ndarray:
+    """[draw, key]: of relevance, or of one chance."""
+    belief, values = belief_about(fit, keys), np.empty((draws, len(keys)))
+    places = np.searchsorted(belief.pairs.keys, keys)
+    for which, count, key in groups(belief, draws, seed):
+        drawn = belief.draw(count, np.random.default_rng(key))
+        values[which] = pair_values(fit, names, pair_chances(belief, *drawn, places))
+    return values
+
+
+def rank(
+    post: "Posterior",
+    log: Any = None,
+    *,
+    query: object = None,
+    by: Literal["thompson", "lower", "mean"] = "thompson",
+    of: str = "relevance",
+    top: int | None = None,
+    level: float = 0.9,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Put documents in order, best first.
+
+    Parameters
+    ----------
+    log
+        Pages to reorder. Each keeps its own documents, with their features, and its own ranks.
+    query
+        Without a log: make a page of every known document for this query, or these, or for all.
+    by
+        "thompson" orders each page by a draw of its own, so a document leads as often as it is
+        likely to be the best. "lower" plays safe, by the lower end of the interval of `level`.
+    of
+        What to order by: "relevance", or a chance such as "attractiveness".
+    top
+        Keep only this many results of each page.
+
+    Returns
+    -------
+    The columns `page, query, doc, rank`, any features, and the `score` that gave the order. It goes
+    as it is to `simulate` and `expected_clicks`.
+    """
+    if by not in ("thompson", "lower", "mean"):
+        raise DataError(f"by must be 'thompson', 'lower' or 'mean', not {by!r}.")
+    if log is not None and query is not None:
+        raise DataError("Give a log to reorder or a query to rank for, not both.")
+    fit, names = post.state, pair_scores(post.state, of)
+    if log is None:
+        rows, table = _known_pairs(fit, query)
+    else:
+        log = logs.whole(fit.model, log).take(slice(None))  # its table is now in sorted order
+        rows, table = fit.encoder.encode(log)[1], log.to_pandas()
+    if by == "thompson":
+        score = _thompson(fit, rows, names, whole_number("seed", seed, 0))
+    else:
+        parts = [_summary(fit, rows.keys[block], names, level)[by] for block in _blocks(rows.keys)]
+        score = np.concatenate(parts)[rows.columns["pair"]]
+    order = np.lexsort((-score, logs.page_of_rows(rows)))
+    moved = table.drop(columns=["click", "satisfied"], errors="ignore").take(order)
+    table = moved.reset_index(drop=True).assign(rank=table["rank"])
+    name = "score"
+    while name in table:
+        name += "_"
+    table = table.assign(**{name: score[order]})
+    if top is None:
+        return table
+    return table.groupby("page").head(whole_number("top", top, 1)).reset_index(drop=True)
+
+
+def _known_pairs(fit: Fit, query: object) -> tuple[Rows, pd.DataFrame]:
+    """A page for each query, as rows and as a table."""
+    keys = (fit.guide.all_pairs() if query is None else pair_tables._pairs_of(fit, query)).keys
+    starts, pair = np.r_[run_starts(queries_of(keys)), len(keys)], np.arange(len(keys))
+    page = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    table = {
+        "page": page,
+        "query": fit.encoder.ids("query", queries_of(keys)),
+        "doc": fit.encoder.ids("doc", docs_of(keys)),
+        "rank": pair - starts[page] + 1,
+    }
+    return Rows.of_pairs(starts, {"pair": pair}, {"pair": keys}), pd.DataFrame(table)
+
+
+def _blocks(keys: np.ndarray) -> Iterator[slice]:
+    """Runs of whole queries."""
+    starts = run_starts(queries_of(keys))
+    bounds = np.r_[starts[run_starts(starts // _BLOCK_PAIRS)], len(keys)]
+    return map(slice, bounds[:-1], bounds[1:])
+
+
+def _summary(fit: Fit, keys: np.ndarray, names: tuple[str, ...], level: float) -> summaries.Summary:
+    belief = belief_about(fit, keys)
+    places = np.searchsorted(belief.pairs.keys, keys)
+    scores = {name: pair_tables._moments(belief, fit.guide.head(name)) for name in names}
+    if len(names) == 1:
+        summary = summaries.of_chance(*scores[names[0]], level)
+    else:
+        summary = summaries.of_function(fit.model.relevance, scores, level)
+    return {name: values[places] for name, values in summary.items()}
+
+
+def _thompson(fit: Fit, rows: Rows, names: tuple[str, ...], seed: int) -> np.ndarray:
+    """A score a row. The n-th page of a query takes the n-th draw."""
+    pair, rng = rows.columns["pair"], np.random.default_rng(seed)
+    queries = pd.Series(rows.column("query", rows.starts[:-1]))
+    turn = np.repeat(queries.groupby(queries).cumcount().to_numpy(), np.diff(rows.starts))
+    order, score = np.argsort(pair), np.empty(len(pair))
+    ordered = pair[order]
+    for block in _blocks(rows.keys):
+        inside = order[slice(*np.searchsorted(ordered, [block.start, block.stop]))]
+        count = available(fit.guide, int(np.clip(turn[inside].max() + 1, 2, _THOMPSON_DRAWS)))
+        values = _draws(fit, rows.keys[block], names, count, int(rng.integers(2**62)))
+        score[inside] = values[turn[inside] % count, pair[inside] - block.start]
+    return score
+
+
+def expected_clicks(
+    post: "Posterior",
+    rankings: Any,
+    logged: Any = None,
+    *,
+    level: float = 0.9,
+    draws: int = 200,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The clicks a page that proposed `rankings` would get, beside the logged ones.
+
+    Both are judged by the same draws, and a document is no more relevant for being promoted.
+
+    Parameters
+    ----------
+    logged
+        The rankings to compare with. By default the same pages, with their documents in the order
+        of their usual ranks in the training log, and those never shown last.
+
+    Returns
+    -------
+    The rows `proposed`, `logged` and `difference`, with `mean, sd, lower, upper`. The column
+    `chance_best` is how likely each of the two is to get more clicks than the other.
+    """
+    fit, features = post.state, post.model.features
+    summaries.half_width(level)
+    encoder, proposed = fit.encoder.encode(logs.whole(fit.model, rankings), features)
+    if logged is None:
+        other = _in_usual_order(fit, proposed)
+    else:
+        other = encoder.encode(logs.whole(fit.model, logged), features)[1]
+    both = concatenate([rows.without("click", "satisfied") for rows in (proposed, other)])
+    scene, draws = Scene(fit.guide, both, logged=False), available(fit.guide, draws)
+    totals = np.zeros((draws, 2))
+    for which, count, key in groups(scene.belief, draws, seed):
+        answer = scene.draws(count, np.random.default_rng(key))
+        for pages, clicks in distributions(fit, scene, answer, torch.float32, count):
+            each, first = (clicks.mean * pages.shown).sum(-1).numpy(), pages.which < len(proposed)
+            totals[which] += np.stack([each[..., x].sum(-1, float) for x in (first, ~first)], -1)
+    totals /= len(proposed), len(other)
+    gain = totals[:, 0] - totals[:, 1]
+    wins = _share_won(gain.round(6))
+    if any(head.local for head in fit.guide.heads) and not propensities.separable(fit):
+        warnings.warn(propensities.INSEPARABLE, stacklevel=2)
+    table = summaries.of_draws(np.c_[totals, gain], level) | {
+        "chance_best": [wins, 1 - wins, np.nan]
+    }
+    return pd.DataFrame(table, pd.Index(["proposed", "logged", "difference"], name="ranking"))
+
+
+def _in_usual_order(fit: Fit, rows: Rows) -> Rows:
+    pairs = fit.guide.pairs_near(rows.keys)
+    usual = pairs.usual_rank(np.inf)[np.searchsorted(pairs.keys, rows.keys)]
+    order = np.lexsort((usual[rows.columns["pair"]], logs.page_of_rows(rows)))
+    moved = {name: values[order] for name, values in rows.columns.items() if name != "rank"}
+    return replace(rows, columns=rows.columns | moved)
