@@ -4,29 +4,52 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bayesclick.data.example import example_log as example_log
+    from bayesclick import plots as plots
     from bayesclick.data.log import ClickLog as ClickLog
     from bayesclick.data.source import read_log as read_log
     from bayesclick.data.source import scan_log as scan_log
     from bayesclick.errors import DataError as DataError
+    from bayesclick.example import example_log as example_log
     from bayesclick.models import *  # noqa: F403
+    from bayesclick.nn import CL4CTR as CL4CTR
+    from bayesclick.results.comparison import compare as compare
     from bayesclick.results.posterior import Posterior as Posterior
+    from bayesclick.results.simulator import Simulator as Simulator
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and the readers start without torch.
 _HOMES = {
-    "data.example": ["example_log"],
+    "example": ["example_log"],
     "data.log": ["ClickLog"],
     "data.source": ["read_log", "scan_log"],
     "errors": ["DataError"],
-    "models": ["CCM", "DBN", "DCM", "GCM", "PBM", "SDBN", "UBM", "Cascade", "ClickModel", "load"],
+    "models": [
+        "CCM",
+        "CRF",
+        "CTR",
+        "MF",
+        "DBN",
+        "DCM",
+        "GCM",
+        "PBM",
+        "SDBN",
+        "UBM",
+        "Cascade",
+        "ClickModel",
+        "load",
+    ],
+    "results.comparison": ["compare"],
+    "results.simulator": ["Simulator"],
+    "nn": ["CL4CTR"],
     "results.posterior": ["Posterior"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module(f"{__name__}.plots")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"{__name__}.{home}"), name)

@@ -22,6 +22,7 @@ RESERVED = (
     "last_click",
     "usual_rank",
     "count",
+    "row",
 )
 
 

@@ -46,8 +46,8 @@ class Pages:
         return self.rows.starts[self.which] + down
 
     def column(self, name: str) -> np.ndarray:
-        """[rank, page]: one column of the rows."""
-        return self.rows.column(name, self.positions())
+        """[rank, page]: one column of the rows, or their numbers as "row"."""
+        return self.positions() if name == "row" else self.rows.column(name, self.positions())
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """A [rank, page] array as a [page, rank] tensor; codes stay integers."""
@@ -98,18 +98,17 @@ def batches(
     results: int,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
-    by_query: bool = False,
+    key: np.ndarray | None = None,
 ) -> Iterator[Pages]:
     """All pages, in batches of like length that hold about `results` results.
 
-    `by_query` puts a query's pages together, so that a batch meets few pairs.
+    Among those of like length, pages are in order of `key`, which is below 2**40.
     """
     lengths = np.diff(rows.starts)
     # Few pages pad to one depth at less cost than a batch for each.
     few = len(rows) * lengths.max(initial=0) <= results // 4
     band = np.zeros(len(rows), np.int64) if few else (np.log2(lengths) * 2).astype(np.int64)
-    key = band << 32 | rows.columns["pair"][rows.starts[:-1]] if by_query else band
-    order = np.argsort(key, kind=None if by_query else "stable")
+    order = np.argsort(band, kind="stable") if key is None else np.argsort(band << 40 | key)
     for group in np.split(order, run_starts(band[order])[1:]) if len(order) else ():
         depth = int(lengths[group].max())
         # Each rank is a step of its own, which needs enough pages to be worth a call.

@@ -62,6 +62,10 @@ class Rows:
     def deepest(self) -> int:
         return int(self.columns["rank"].max(initial=self.reach))
 
+    @cached_property
+    def longest(self) -> int:
+        return int(np.diff(self.starts).max(initial=1))
+
     def column(self, name: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """One column at some rows."""
         if name in self.by_pair:
@@ -90,16 +94,19 @@ class Rows:
         return replace(self, columns={k: v for k, v in self.columns.items() if k not in names})
 
     def pair_counts(self) -> np.ndarray:
-        """[4, pair]: impressions, clicks, and the sums of log rank and of its square."""
+        """[5, pair]: impressions, clicks, and sums of log rank, its square, and it at clicks."""
         pair, size = self.columns["pair"].astype(np.intp), len(self.keys)
-        clicks, log_rank = self.columns.get("click"), np.log(self.columns["rank"], dtype=np.float32)
-        shown = self.columns.get("count")
-        if clicks is None or clicks.dtype == bool:
-            clicks = np.bincount(pair[:0] if clicks is None else pair[clicks], minlength=size)
-        else:
-            clicks = np.bincount(pair, clicks, size)
-        sums = (np.bincount(pair, x, size) for x in (log_rank, log_rank * log_rank))
-        return np.stack([np.bincount(pair, shown, size), clicks, *sums])
+        log_rank = np.log(self.columns["rank"], dtype=np.float64)
+        clicks = self.columns.get("click", np.zeros(0, bool))
+        hit = np.flatnonzero(clicks)
+        sums = (
+            (pair, self.columns.get("count")),
+            (pair[hit], clicks[hit]),
+            (pair, log_rank),
+            (pair, log_rank * log_rank),
+            (pair[hit], clicks[hit] * log_rank[hit]),
+        )
+        return np.array([np.bincount(*each, minlength=size) for each in sums], float)
 
     def lasting(self) -> dict[str, np.ndarray]:
         """The columns with lasting codes, which mean the same in every chunk, and page `lengths`."""

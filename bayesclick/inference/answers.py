@@ -17,6 +17,9 @@ from bayesclick.inference.terms import PAIR, USUAL_RANK, USUAL_RANK_CENTRE, Head
 
 Tables = dict[Term, Tensor]
 
+_NODES, NODE_SHARES = np.polynomial.hermite_e.hermegauss(11)
+NODE_SHARES /= NODE_SHARES.sum()
+
 
 class Scene:
     """What the guide believes about the pairs and features of some rows.
@@ -34,8 +37,11 @@ class Scene:
     """
 
     def __init__(self, guide: Guide, rows: Rows, logged: bool) -> None:
-        self.guide = guide.reaching(rows)
-        self.belief = Belief(self.guide, guide.pairs_near(rows.keys))
+        rows = guide.completed(rows, learning=False)
+        self.guide, pairs = guide.reaching(rows), guide.pairs_near(rows.keys)
+        if guide.parts:
+            pairs = pairs.described_by(rows, guide.trait_names, unseen_only=True)
+        self.belief = Belief(self.guide, pairs)
         self.places = np.searchsorted(self.belief.pairs.keys, rows.keys)
         unseen = self.belief.pairs.counts[0, self.places] == 0
         self.rows, self.reranks = rows, logged and bool(unseen.any())
@@ -44,11 +50,14 @@ class Scene:
             offset -= USUAL_RANK_CENTRE + guide.unseen_rank
             self.rows = rows.adding(usual_rank=offset * unseen.take(rows.columns["pair"]))
 
-    def _tables(self, head: Head, shared: np.ndarray, totals: list[np.ndarray]) -> Tables:
+    def _tables(
+        self, head: Head, shared: np.ndarray, totals: list[np.ndarray], moments: bool
+    ) -> Tables:
         terms = [*head.direct_terms]
         terms += [t for t in head.centre_terms if self.reranks and t.name == USUAL_RANK.name]
-        find = self.guide.weights.find
-        tables = {t: shared[..., find(head.table(t), t.levels(self.rows))] for t in terms}
+        tables = self.guide.weights.tables(head, terms, self.rows, shared)
+        for term in () if head.local else head.part_terms:  # a point estimate: one draw serves all
+            tables[term] = self.guide.parts[head.table(term)].at(self.rows)[: 1 + moments]
         if head.local:
             tables[PAIR] = totals[self.belief.unknowns.local_heads.index(head)][..., self.places]
         return {term: torch.from_numpy(np.ascontiguousarray(x)) for term, x in tables.items()}
@@ -58,11 +67,17 @@ class Scene:
         shared = np.stack([self.guide.mean, self.guide.conditional_variance])
         local = zip(self.belief.totals, self.belief.tiers, strict=True)
         totals = [np.stack([mean, tier.variance]) for mean, tier in local]
-        return {head.name: self._tables(head, shared, totals) for head in self.guide.heads}
+        return {head.name: self._tables(head, shared, totals, True) for head in self.guide.heads}
 
-    def moments(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
-        """[2, page, rank]: the mean and variance of a score, before its link."""
-        return compose(self._moments[head.name], pages, lambda x: x.to(pages.dtype), _weigh_moments)
+    def nodes(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
+        """The `Answer` that gives [node, page, rank] values, to be averaged with `NODE_SHARES`."""
+        nodes = torch.tensor(_NODES * (not head.constant), dtype=pages.dtype)[:, None, None]
+
+        def finish(moments: Tensor) -> Tensor:
+            mean, variance = moments.to(pages.dtype)
+            return link(head, mean + nodes * variance.sqrt())
+
+        return compose(self._moments[head.name], pages, finish, _weigh_moments)
 
     def means(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
         """The `Answer` that gives each chance its posterior mean.
@@ -89,7 +104,7 @@ class Scene:
     def draws(self, count: int, rng: np.random.Generator) -> Answer:
         """The `Answer` that gives [count, page, rank] joint draws, the same in every batch."""
         shared, totals = self.belief.draw(count, rng)
-        tables = {head.name: self._tables(head, shared, totals) for head in self.guide.heads}
+        tables = {head.name: self._tables(head, shared, totals, False) for head in self.guide.heads}
         return lambda head, pages: compose(
             tables[head.name], pages, lambda x: link(head, x.to(pages.dtype))
         )
@@ -101,6 +116,6 @@ def _weigh_moments(moments: Tensor, multiplier: Tensor) -> Tensor:
 
 def with_usual_rank(rows: Rows) -> Rows:
     """Rows that carry their own pairs' usual ranks, as a program needs when it runs unanswered."""
-    shown, _, log_ranks, _ = rows.pair_counts()
+    shown, _, log_ranks, *_ = rows.pair_counts()
     usual = (log_ranks / shown - USUAL_RANK_CENTRE).astype(np.float32)
     return replace(rows, by_pair=rows.by_pair | {USUAL_RANK.name: usual})

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesclick.inference.evidence import Pairs, scale_rows, widened
-from bayesclick.inference.guide import Guide
+from bayesclick.inference.guide import Guide, Samples
 from bayesclick.inference.newton import coupling
 from bayesclick.inference.unknowns import Unknowns
 
@@ -16,7 +16,9 @@ class Belief:
 
     def __init__(self, guide: Guide, pairs: Pairs) -> None:
         self.guide, self.pairs = guide, pairs
-        self.unknowns = Unknowns(guide.heads, guide.weights, pairs, guide.unseen_rank)
+        self.unknowns = Unknowns(
+            guide.heads, guide.weights, pairs, guide.unseen_rank, parts=guide.parts
+        )
         self.tiers = self.unknowns.tiers(pairs.own, guide.precisions)
         self.cross = [widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross]
 
@@ -28,6 +30,8 @@ class Belief:
             centre = self.unknowns.centre(k, self.guide.mean)
             slope = self.pairs.slope[k] - self.cross[k] @ self.guide.mean - tier.evidence * centre
             result[k] = centre + tier.solve(slope)
+        if (samples := self.guide.samples) is not None:
+            result[:, self._seen] = samples.totals[..., self._sample_places].mean((0, 1))
         return result
 
     def _link(self, k: int) -> sparse.csr_array:
@@ -51,7 +55,35 @@ class Belief:
 
         The shared weights use `rng` first, so equal generators give them again for other pairs.
         """
+        if self.guide.samples is not None:
+            return self._sampled(self.guide.samples, count, rng)
+        return self._given(self.guide.draw(count, rng), rng)
+
+    def _sampled(
+        self, samples: Samples, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """NUTS's draws, chain by chain; the Gaussian's for whatever the log never showed."""
+        chains, each, known = samples.shared.shape
+        chosen = np.divmod(np.arange(count) * (chains * each) // count, each)
         shared = self.guide.draw(count, rng)
+        shared[:, :known] = samples.shared[chosen]
+        _, totals = self._given(shared, rng)
+        for k, total in enumerate(totals):
+            total[:, self._seen] = samples.totals[:, :, k, self._sample_places][chosen]
+        return shared, totals
+
+    @cached_property
+    def _seen(self) -> np.ndarray:
+        return self.pairs.counts[0] > 0
+
+    @cached_property
+    def _sample_places(self) -> np.ndarray:
+        return np.searchsorted(self.guide.settled.keys, self.pairs.keys[self._seen])
+
+    def _given(
+        self, shared: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        count = len(shared)
         moved = (shared - self.guide.mean).T
         own = np.random.default_rng([int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()])
         return shared, [

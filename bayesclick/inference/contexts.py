@@ -22,12 +22,33 @@ from bayesclick.inference.terms import Head
 BATCH_RESULTS = {"cpu": 81_920, "cuda": 5_000_000}
 
 
+_THIN_SHARE = 0.25  # of a batch's results, above which it needs the finer rule
+
+
+class Rule(NamedTuple):
+    """Gauss-Hermite quadrature: [draw, 1] standard normal `nodes`, and their `shares`."""
+
+    nodes: Tensor
+    shares: Tensor
+
+    @classmethod
+    def for_results(cls, thin: np.ndarray, device: torch.device) -> "Rule":
+        """An antithetic pair, with the mean as a third draw where posteriors are wide.
+
+        There two draws miss the tail that rare clicks come from, which biases the fit.
+        """
+        nodes, shares = np.polynomial.hermite_e.hermegauss(2 + int(thin.mean() > _THIN_SHARE))
+        parts = nodes[:, None], shares / shares.sum()
+        return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in parts))
+
+
 class Batch(NamedTuple):
     """Pages, the contexts that they use, and each result's place among those (None: in order)."""
 
     pages: Pages
     contexts: slice
     places: Tensor | None
+    rule: Rule
 
 
 def last_click_ranks(rows: Rows) -> np.ndarray:
@@ -81,16 +102,24 @@ class _Keys:
 
 
 def contexts(
-    model: Program, heads: tuple[Head, ...], rows: Rows, device: torch.device
+    model: Program, heads: tuple[Head, ...], rows: Rows, thin: np.ndarray, device: torch.device
 ) -> tuple[Rows, list[Batch]]:
-    """The chunk's contexts, with the `count` of each, and the batches that visit them."""
+    """The chunk's contexts, with the `count` of each, and the batches that visit them.
+
+    `thin` marks the pairs that have been shown little.
+    """
     size = BATCH_RESULTS.get(device.type, BATCH_RESULTS["cpu"])
     if model.coupling == "rows":
         merged = replace(rows, starts=np.arange(rows.starts[-1] + 1))
-        return merged, _in_order(merged, size, device)
+        return merged, _in_order(merged, thin, size, device)
     reads = {name for head in heads for term in head.direct_terms for name in term.reads}
     counted = model.coupling == "counts"
-    keys = _Keys(rows, model.features, counted or "rank" in reads, "last_click" in reads)
+    keys = _Keys(
+        rows,
+        sorted(reads - {"rank", "last_click"}),
+        counted or "rank" in reads,
+        "last_click" in reads,
+    )
     if counted:
         ordered = keys.keys * 2 + rows.columns["click"]
         ordered.sort()
@@ -99,21 +128,35 @@ def contexts(
             count=np.diff(starts, append=len(ordered)).astype(np.float32),
             click=np.add.reduceat(ordered & 1, starts).astype(np.float32),
         )
-        return merged, _in_order(merged, size, device)
+        return merged, _in_order(merged, thin, size, device)
 
     found, shown, result, start = [], [], [], 0
-    for pages in batches(rows, size, device=device, by_query=True):
+    top = rows.column("pair", rows.starts[:-1])
+    for pages in batches(
+        rows, size, device=device, key=top + len(thin) * _thin_query(rows, thin)[top]
+    ):
         used, places = distinct(keys.keys.take(pages.positions()).ravel())
         real = places if pages.mask is None else places[pages.mask.ravel()]
         found.append(used)
         shown.append(np.bincount(real, minlength=len(used)).astype(np.float32))
+        rule = Rule.for_results(thin.take(rows.column("pair", pages.positions()[:, ::16])), device)
         index = torch.from_numpy(places).to(device)
-        result.append(Batch(pages, slice(start, start := start + len(used)), index))
+        result.append(Batch(pages, slice(start, start := start + len(used)), index, rule))
     nothing = keys.keys[:0]
     merged = keys.decode(np.concatenate([nothing, *found]))
     return merged.adding(count=np.concatenate([nothing, *shown], dtype=float)), result
 
 
-def _in_order(rows: Rows, size: int, device: torch.device) -> list[Batch]:
-    spans = [(start, min(start + size, len(rows))) for start in range(0, len(rows), size)]
-    return [Batch(Pages(rows, np.arange(*s), device=device), slice(*s), None) for s in spans]
+def _thin_query(rows: Rows, thin: np.ndarray) -> np.ndarray:
+    """For each pair, whether most of its query's pairs are thin."""
+    query = rows.by_pair["query"]
+    return (np.bincount(query, thin) > 0.75 * np.bincount(query)).take(query)
+
+
+def _in_order(rows: Rows, thin: np.ndarray, size: int, device: torch.device) -> list[Batch]:
+    result = []
+    for start in range(0, len(rows), size):
+        span = slice(start, min(start + size, len(rows)))
+        rule = Rule.for_results(thin.take(rows.columns["pair"][span]), device)
+        result.append(Batch(Pages(rows, np.r_[span], device=device), span, None, rule))
+    return result

@@ -12,10 +12,6 @@ from bayesclick.inference.primitives import link, run
 from bayesclick.inference.program import Program
 from bayesclick.inference.terms import Head
 
-import os, numpy as np
-
-NODES, SHARES = np.polynomial.hermite_e.hermegauss(int(os.environ.get("Q", 2)))
-NODES, SHARES = torch.tensor(NODES).float()[:, None], torch.tensor(SHARES / SHARES.sum()).float()
 _LOG_PEAK = -math.log(2 * math.pi) / 2
 
 
@@ -35,12 +31,12 @@ def differentiate(
     draws: Mapping[str, Tensor],
     wanted: Collection[tuple[str, str]],
 ) -> Derivatives:
-    """Run the program at an antithetic pair of draws, and average over the two.
+    """Run the program at the batch's few draws, and average over them.
 
     Parameters
     ----------
     draws
-        [2, context] scores for each head.
+        [draw, context] scores for each head.
     wanted
         The pairs of heads whose curvature to find. Where results are coupled, only a head's own.
     """
@@ -91,10 +87,10 @@ def differentiate(
             curvature[k, k] = curvature[k, k].addcmul(slope[k], draws[k])
 
     def average(values: Tensor, name: str) -> Tensor:
-        return (SHARES @ values).sum_to_size(draws[name].shape[1:])
+        return (batch.rule.shares @ values).sum_to_size(draws[name].shape[1:])
 
     return Derivatives(
-        expected.detach() @ SHARES.double(),
+        expected.detach() @ batch.rule.shares.double(),
         {name: average(values, name) for name, values in slope.items()},
         {(k, j): average(values, k) for (k, j), values in curvature.items()},
     )

@@ -4,14 +4,16 @@ It is kept as `slope . x - x . curvature . x / 2`, so that evidence adds up acro
 shards, and is discounted by one multiplication.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
+from bayesclick.data.encoder import last_values
 from bayesclick.data.numbering import ranges
-from bayesclick.data.rows import DOC_BITS, queries_of
+from bayesclick.data.rows import DOC_BITS, LENGTHS, Rows, queries_of
 from bayesclick.inference.terms import USUAL_RANK_CENTRE
 
 
@@ -21,6 +23,13 @@ def widened(matrix: sparse.csr_array, rows: int, columns: int) -> sparse.csr_arr
     if rows > matrix.shape[0]:
         starts = np.pad(starts, (0, rows - matrix.shape[0]), "edge")
     return sparse.csr_array((matrix.data, matrix.indices, starts), (rows, columns))
+
+
+def among(numbers: np.ndarray, values: np.ndarray, size: int) -> sparse.csr_array:
+    """A square matrix that has `values` in the rows and columns `numbers`, and zero elsewhere."""
+    rows, columns = np.nonzero(values)
+    cells = numbers[rows].astype(np.int32), numbers[columns].astype(np.int32)
+    return sparse.csr_array((values[rows, columns], cells), (size, size))
 
 
 def scale_rows(matrix: sparse.csr_array, factors: np.ndarray) -> sparse.csr_array:
@@ -49,6 +58,10 @@ class Curvature:
     def __add__(self, other: "Curvature") -> "Curvature":
         cross = (a + b if a.nnz else b for a, b in zip(self.cross, other.cross, strict=True))
         return Curvature(self.own + other.own, tuple(cross), self.shared + other.shared)
+
+    def plus(self, weights: np.ndarray, values: np.ndarray) -> "Curvature":
+        """With `values` added among some shared `weights`."""
+        return replace(self, shared=self.shared + among(weights, values, self.shared.shape[0]))
 
     def __matmul__(self, point: np.ndarray) -> np.ndarray:
         """Times a point: every local head's totals, and then the shared weights."""
@@ -89,12 +102,28 @@ class Pairs:
     def blank(cls, keys: np.ndarray, heads: int) -> "Pairs":
         zeros = np.zeros((heads, len(keys)))
         cross = (sparse.csr_array((len(keys), 0)),) * heads
-        return cls(keys, np.zeros((4, len(keys))), zeros, zeros, cross)
+        return cls(keys, np.zeros((5, len(keys))), zeros, zeros, cross)
 
     def usual_rank(self, unseen: float) -> np.ndarray:
         """Each pair's centred mean log rank."""
-        shown, _, log_ranks, _ = self.counts
+        shown, _, log_ranks, *_ = self.counts
         return np.where(shown > 0, log_ranks / np.maximum(shown, 1) - USUAL_RANK_CENTRE, unseen)
+
+    @cached_property
+    def rows(self) -> Rows:
+        """Each pair alone at the top of a page, with its traits."""
+        one = np.ones(len(self), np.int32)
+        top = {"pair": self.keys, "rank": one, "last_click": one < 0, LENGTHS: one}
+        return Rows.from_lasting(self.traits | top)
+
+    def described_by(self, rows: Rows, names: Iterable[str], unseen_only: bool) -> "Pairs":
+        """With the features that `rows` last show their pairs with. It must include those pairs."""
+        places, traits = np.searchsorted(self.keys, rows.keys), dict(self.traits)
+        chosen = self.counts[0, places] == 0 if unseen_only else slice(None)
+        for name, values in last_values(rows, tuple(names)).items():
+            traits[name] = traits.get(name, np.zeros(len(self))).astype(values.dtype)
+            traits[name][places[chosen]] = values[chosen]
+        return replace(self, traits=traits)
 
     def take(self, index: np.ndarray | slice) -> "Pairs":
         return Pairs(
@@ -115,10 +144,14 @@ class Pairs:
         keep[self.of_queries(np.unique(queries_of(newer.keys)))] = False
         return join([self if keep.all() else self.take(np.flatnonzero(keep)), newer])
 
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        if not len(self):
+            return np.zeros(len(keys), bool)
+        return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
+
     def including(self, keys: np.ndarray) -> "Pairs":
         """With a blank entry for each of the sorted `keys` that it lacks."""
-        if len(self):
-            keys = keys[self.keys.take(np.searchsorted(self.keys, keys), mode="clip") != keys]
+        keys = keys[~self.has(keys)]
         traits = {name: np.zeros(len(keys), values.dtype) for name, values in self.traits.items()}
         return join([self, replace(Pairs.blank(keys, len(self.cross)), traits=traits)])
 

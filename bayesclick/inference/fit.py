@@ -11,9 +11,10 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.rows import Rows, concatenate
 from bayesclick.errors import DataError
 from bayesclick.inference.guide import Guide
-from bayesclick.inference.loop import Work, absorb
+from bayesclick.inference.loop import absorb
 from bayesclick.inference.program import Program
 from bayesclick.inference.shards import own_pages
+from bayesclick.inference.work import Work
 
 SAMPLE_RESULTS = 10_000
 _POOLED_RESULTS = 2_000_000  # smaller chunks wait for each other: one step on many is more exact
@@ -52,39 +53,40 @@ class Fit:
 
 
 def learn(
-    fit: Fit, logs: Iterable[ClickLog], work: Work, keep: float = 1.0
+    fit: Fit, logs: Iterable[ClickLog], work: Work, keep: float = 1.0, valid: ClickLog | None = None
 ) -> Iterator[tuple[Fit, int]]:
     """Take in each log once. Yields the fit as it grows, and how many logs it holds.
 
     The evidence that `fit` came with is multiplied by `keep`.
     """
-    encoder, features, count = fit.encoder, fit.model.features, 0
+    encoder, count = fit.encoder, 0
     waiting: list[Rows] = []
     for log in logs:
-        if log.click is None:
-            raise DataError(
-                "The log has no click column, so there is nothing to learn from. "
-                "Add one, or name it with click=."
-            )
-        encoder, rows = encoder.encode(log, features)
+        encoder, rows = fit.model.encode(encoder, log)
+        if "click" not in rows.columns:
+            raise DataError(fit.model.no_outcome)
         if waiting and set(rows.columns) != set(waiting[0].columns):
-            fit, waiting, keep = _take_in(fit, waiting, work, keep), [], 1.0
+            fit, waiting, keep = _take_in(fit, waiting, work, keep, valid), [], 1.0
         report, count = Counter(fit.report) + Counter(log.report), count + 1
         fit = replace(fit, encoder=encoder, report=dict(report))
         waiting.append(rows)
         del log, rows
         if sum(part.starts[-1] for part in waiting) >= _POOLED_RESULTS:
-            fit, waiting, keep = _take_in(fit, waiting, work, keep), [], 1.0
+            fit, waiting, keep = _take_in(fit, waiting, work, keep, valid), [], 1.0
             yield fit, count
     if waiting:
-        yield _take_in(fit, waiting, work, keep), count
+        yield _take_in(fit, waiting, work, keep, valid), count
 
 
-def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float) -> Fit:
+def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickLog | None) -> Fit:
+    if valid is not None:
+        work = replace(work, valid=fit.model.encode(fit.encoder, valid)[1])
     rows = concatenate(parts)
     rng = np.random.default_rng([*work.seed, fit.pages])
     report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
-    for i, part in enumerate(_looks(rows, fit.pages, rng) if work.passes == 1 else [rows]):
+    for i, part in enumerate(
+        _looks(rows, fit.pages, rng) if work.passes == 1 and not fit.guide.parts else [rows]
+    ):
         seeded = replace(work, seed=(*work.seed, fit.pages, i))
         result = absorb(guide, fit.model, own_pages(part, work.team), seeded, keep)
         guide, keep, converged = result.guide, 1.0, converged and result.converged

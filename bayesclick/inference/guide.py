@@ -3,20 +3,30 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from bayesclick.data.numbering import padded, run_starts
-from bayesclick.data.rows import Rows, queries_of
+from bayesclick.data.rows import Rows, docs_of, queries_of
 from bayesclick.inference.evidence import Pairs, widened
-from bayesclick.inference.terms import Head
+from bayesclick.inference.parts import Part
+from bayesclick.inference.terms import Head, Popularity, Term, UsualRank
 from bayesclick.inference.unknowns import Precisions, first_precisions
 from bayesclick.inference.weights import Weights
 
 
 def _empty(*shape: int) -> np.ndarray:
     return field(default_factory=lambda: np.zeros(shape or 0))  # type: ignore[return-value]
+
+
+class Samples(NamedTuple):
+    """NUTS's draws: [chain, draw, weight], and [chain, draw, local head, pair]."""
+
+    shared: np.ndarray
+    totals: np.ndarray
+    diagnostics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,12 @@ class Guide:
         The usual rank of a pair that was never shown: the mean over pairs.
     pending
         Impressions taken in since the prior scales were last learned.
+    anchor
+        The prior mean and scale of the usual rank's slope, as the log has set them.
+    parts
+        Factors and networks, by "head.term".
+    samples
+        If NUTS was run, its draws, which then take the Gaussian's place.
     """
 
     heads: tuple[Head, ...]
@@ -58,11 +74,43 @@ class Guide:
     exposed: float = 0.0
     unseen_rank: float = 0.0
     pending: int = 0
+    anchor: tuple[float, float] = (0.0, 1.0)
+    parts: dict[str, Part] = field(default_factory=dict)
+    samples: Samples | None = None
 
     @classmethod
     def prior(cls, heads: tuple[Head, ...]) -> "Guide":
         nothing = Pairs.blank(np.zeros(0, np.int64), sum(head.local for head in heads))
-        return cls(heads, first_precisions(heads), nothing, nothing)
+        parts = {head.table(term): term.part({}) for head in heads for term in head.part_terms}
+        return cls(heads, first_precisions(heads), nothing, nothing, parts=parts)
+
+    @property
+    def chains(self) -> int:
+        """How many chains NUTS ran; 0 for a variational fit."""
+        return 0 if self.samples is None else len(self.samples.shared)
+
+    @property
+    def draws(self) -> int:
+        return 0 if self.samples is None else self.chains * self.samples.shared.shape[1]
+
+    @property
+    def trait_names(self) -> list[str]:
+        return sorted({name for head in self.heads for name in head.trait_names})
+
+    def completed(self, rows: Rows, learning: bool) -> Rows:
+        """The rows with any column that comes from the pairs seen so far.
+
+        When not `learning`, no row's value depends on the others.
+        """
+        terms = [t for head in self.heads for t in head.terms if isinstance(t, Popularity)]
+        if not terms:
+            return rows
+        pairs, docs = self.all_pairs(), docs_of(rows.keys)
+        new = ~pairs.has(rows.keys)
+        counts = np.bincount(docs_of(pairs.keys), minlength=docs.max() + 1)[docs]
+        counts += np.bincount(docs[new], minlength=docs.max() + 1)[docs] if learning else new
+        by_pair = dict.fromkeys((t.name for t in terms), np.log(counts, dtype=np.float32))
+        return rows.adding(**{k: v.take(rows.columns["pair"]) for k, v in by_pair.items()})
 
     def head(self, name: str) -> Head:
         for head in self.heads:
@@ -72,7 +120,7 @@ class Guide:
 
     def reaching(self, rows: Rows, heads: tuple[Head, ...] = ()) -> "Guide":
         """With every weight that `rows` can reach, and any further `heads`; new ones at their prior."""
-        heads = tuple(({h.name: h for h in self.heads} | {h.name: h for h in heads}).values())
+        heads = (*self.heads, *(h for h in heads if h.name not in {old.name for old in self.heads}))
         weights, precisions = self.weights.extend(heads, rows), first_precisions(heads)
         precisions |= self.precisions
         known, size = len(self.weights), len(weights)
@@ -87,6 +135,21 @@ class Guide:
             slope=padded(self.slope, size),
             curvature=widened(self.curvature, size, size),
             exposure=np.pad(self.exposure, ((0, 0), (0, size - known))),
+        )
+
+    def anchored(self, mean: float, scale: float) -> "Guide":
+        """With this prior on each usual-rank slope that takes its prior from the log."""
+
+        def anchor(term: Term) -> Term:
+            takes = isinstance(term, UsualRank) and term.anchored
+            return replace(term, mean=mean, scale=scale) if takes else term
+
+        heads = tuple(replace(head, terms=tuple(map(anchor, head.terms))) for head in self.heads)
+        terms = {table: anchor(term) for table, term in self.weights.terms.items()}
+        fixed = {table: t.scale**-2 for table, t in terms.items() if t.scale is not None}
+        weights, precisions = Weights(terms, self.weights.keys), self.precisions | fixed
+        return replace(
+            self, heads=heads, weights=weights, precisions=precisions, anchor=(mean, scale)
         )
 
     @cached_property

@@ -37,12 +37,16 @@ class Queries:
 
 @dataclass(frozen=True)
 class Tier:
-    """Given the shared weights: the prior's two precisions, and each pair's `evidence`."""
+    """Given the shared weights: the prior's two precisions, and each pair's `evidence`.
+
+    `doubt` is the variance of the pairs' prior means, where factors are part of those.
+    """
 
     queries: Queries
     evidence: np.ndarray
     pair_precision: float
     query_precision: float
+    doubt: np.ndarray | float = 0.0
 
     @cached_property
     def slack(self) -> np.ndarray:
@@ -60,7 +64,9 @@ class Tier:
 
     @cached_property
     def variance(self) -> np.ndarray:
-        return self.slack + self.follows**2 * self.queries.spread(self.query_variance)
+        return self.slack + self.follows**2 * (
+            self.queries.spread(self.query_variance) + self.doubt
+        )
 
     def split(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Totals less their centres, as the most likely query weights and pair weights."""
@@ -80,7 +86,9 @@ class Tier:
     def noise(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """[draw, pair]: joint deviations from the mean."""
         query = rng.standard_normal((draws, len(self.query_variance))) * self.query_variance**0.5
-        own = rng.standard_normal((draws, len(self.slack))) * self.slack**0.5
+        own = rng.standard_normal((draws, len(self.slack))) * np.sqrt(
+            self.slack + self.follows**2 * self.doubt
+        )
         return own + self.follows * self.queries.spread(query)
 
     def log_narrowing(self) -> float:

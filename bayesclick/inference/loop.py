@@ -1,40 +1,29 @@
 """Taking in one chunk. `fit` and `update` are both this."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy import sparse
 
-from bayesclick.data.encoder import last_values
 from bayesclick.data.rows import Rows
 from bayesclick.inference.belief import Belief
+from bayesclick.inference.dense import DenseSweep
 from bayesclick.inference.evidence import Curvature, Pairs
 from bayesclick.inference.guide import Guide
+from bayesclick.inference.lessons import settle_with_parts
 from bayesclick.inference.newton import System
 from bayesclick.inference.program import Program
-from bayesclick.inference.settle import MOST_PASSES, TOLERANCE, Quadratic, Settled, Settler
+from bayesclick.inference.rank_effects import ranker_slope
+from bayesclick.inference.settle import MOST_PASSES, Quadratic, Settled, Settler
 from bayesclick.inference.sweep import Sweep
 from bayesclick.inference.team import Team
-from bayesclick.inference.terms import Feature
+from bayesclick.inference.terms import USUAL_RANK, Feature
 from bayesclick.inference.unknowns import Unknowns
+from bayesclick.inference.work import Work
 
 _ALWAYS_WHOLE = 200_000  # up to this many known pairs, every update moves them all
 _WARM_UP_FROM, _WARM_UP_SHARE = 60_000, 12  # a first chunk this large starts from a sample's fit
-
-
-@dataclass(frozen=True)
-class Work:
-    """How to run: the seed, a cap on passes, the device, the processes, and a call for each pass."""
-
-    seed: tuple[int, ...] = (0,)
-    passes: int = MOST_PASSES
-    tolerance: float = TOLERANCE
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    team: Team = field(default_factory=Team)
-    tick: Callable[[], object] = lambda: None
 
 
 class Absorbed(NamedTuple):
@@ -47,16 +36,23 @@ class Absorbed(NamedTuple):
 def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1.0) -> Absorbed:
     """The guide after seeing `rows`, with the earlier evidence multiplied by `keep`."""
     team, rng = work.team, np.random.default_rng([*work.seed, work.team.rank])
-    before, guide = guide, guide.reaching(rows, model.heads(tuple(rows.columns)))
+    rows, before = guide.completed(rows, learning=True), replace(guide, samples=None)
+    guide = before.reaching(rows, model.heads(tuple(rows.columns)))
     known, arriving, pages = team.sum(np.array([len(guide.settled), rows.starts[-1], len(rows)]))
     # Learning the scales moves every pair, so among many it waits until the work is in proportion.
     pending = int(guide.pending + arriving)
-    whole = bool(known <= max(_ALWAYS_WHOLE, 4 * pending) or keep < 1 or len(guide.weights.many))
+    whole = bool(
+        known <= max(_ALWAYS_WHOLE, 4 * pending)
+        or keep < 1
+        or len(guide.weights.many)
+        or guide.parts
+    )
     old_pairs = guide.all_pairs().including(rows.keys) if whole else guide.pairs_near(rows.keys)
-    counts = rows.pair_counts()
-    pairs, shown = _counted(old_pairs, guide, rows, counts)
-    unknowns = Unknowns(guide.heads, guide.weights, pairs, team=team)
-    belief = Belief(guide, old_pairs)
+    pairs, shown = _counted(old_pairs, guide, rows)
+    if whole and any(head.term(USUAL_RANK.name) for head in guide.heads):
+        guide = guide.anchored(*ranker_slope(pairs.counts, team))
+    unknowns = Unknowns(guide.heads, guide.weights, pairs, team=team, parts=guide.parts)
+    belief = Belief(guide, replace(old_pairs, traits=pairs.traits))
     stored = Quadratic(
         keep * np.r_[old_pairs.slope.ravel(), guide.slope],
         Curvature(
@@ -66,29 +62,41 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
     old = stored if whole else _with_other_queries(stored, before, belief, team)
 
     start = guide
-    if not len(before.weights) and pages >= _WARM_UP_FROM and work.passes == MOST_PASSES:
+    if (
+        not len(before.weights)
+        and pages >= _WARM_UP_FROM
+        and work.passes == MOST_PASSES
+        and not guide.parts
+    ):
         sample = np.sort(rng.choice(len(rows), len(rows) // _WARM_UP_SHARE, replace=False))
         rough = replace(work, tolerance=10 * work.tolerance)
         start = absorb(
             replace(guide, settled=before.settled), model, rows.take(sample), rough
         ).guide
-        belief = Belief(start, replace(start.settled.including(pairs.keys), counts=pairs.counts))
+        belief = Belief(
+            start,
+            replace(start.settled.including(pairs.keys), counts=pairs.counts, traits=pairs.traits),
+        )
     else:
         belief = Belief(guide, pairs)  # new pairs start at the centre that their usual rank gives
 
     usable, left_out = model.usable(rows)
-    sweep = Sweep(model, usable, unknowns, rng, work.device)
+    sweep = (DenseSweep if model.coupling == "dense" else Sweep)(
+        model, usable, unknowns, rng, work.device
+    )
     exposure = team.sum(sweep.exposure())
     settler = Settler(sweep, old, learn_scales=whole)
     point = np.r_[belief.totals.ravel(), start.mean]
-    state = settler.first_state(point, start.precisions, shown, exposure[1])
-    settled = settler.run(state, work.passes, work.tolerance, work.tick)
+    precisions = guide.precisions | {table: start.precisions[table] for table in unknowns.learned}
+    state = settler.first_state(point, precisions, shown, exposure[1])
+    settled, settler = settle_with_parts(settler, state, usable, work, rng)
 
     pairs, slope, curvature = _evidence(unknowns, stored, settled)
     guide = replace(
         guide,
-        precisions=settled.precisions,
-        mean=unknowns.split(settled.point)[1].copy(),
+        parts=settler.unknowns.parts,
+        precisions=settled.state.precisions,
+        mean=unknowns.split(settled.state.point)[1].copy(),
         variance=settled.system.variance,
         few=guide.weights.few,
         root=settled.system.root,
@@ -106,17 +114,12 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
     return Absorbed(guide, settled.elbo, settled.converged, left_out)
 
 
-def _counted(old: Pairs, guide: Guide, rows: Rows, counts: np.ndarray) -> tuple[Pairs, np.ndarray]:
+def _counted(old: Pairs, guide: Guide, rows: Rows) -> tuple[Pairs, np.ndarray]:
     """The pairs with the chunk's counts and document features added, and its impressions of each."""
-    places, added = np.searchsorted(old.keys, rows.keys), np.zeros_like(old.counts)
-    added[:, places] = counts
-    terms = [term for head in guide.heads if head.local for term in head.direct_terms]
-    names = {term.name for term in terms if isinstance(term, Feature) and not term.of_user}
-    traits = {}
-    for name, values in last_values(rows, tuple(sorted(names))).items():
-        traits[name] = old.traits.get(name, np.zeros(len(old))).astype(values.dtype)
-        traits[name][places] = values
-    return replace(old, counts=old.counts + added, traits=traits), added[0]
+    added = np.zeros_like(old.counts)
+    added[:, np.searchsorted(old.keys, rows.keys)] = rows.pair_counts()
+    pairs = old.described_by(rows, guide.trait_names, unseen_only=False)
+    return replace(pairs, counts=old.counts + added), added[0]
 
 
 def _with_other_queries(stored: Quadratic, before: Guide, belief: Belief, team: Team) -> Quadratic:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from bayesclick.inference.evidence import Curvature, scale_rows
+from bayesclick.inference.evidence import Curvature, among, scale_rows
 from bayesclick.inference.local import Tier
 from bayesclick.inference.unknowns import Precisions, Unknowns, dot
 
@@ -19,10 +19,8 @@ def coupling(
     pulled = tier.pull(multipliers)
     places = np.tile(numbers, pairs), np.arange(pairs + 1) * len(numbers)
     through_prior = sparse.csr_array((-pulled.T.ravel(), *places), cross.shape)
-    corner = np.einsum("ap,bp->ab", multipliers, pulled).ravel()
-    cells = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
     link = cross + through_prior if cross.nnz else through_prior
-    return link, sparse.csr_array((corner, cells), (size, size))
+    return link, among(numbers, np.einsum("ap,bp->ab", multipliers, pulled), size)
 
 
 def _gram(matrix: sparse.csr_array) -> np.ndarray:
@@ -81,13 +79,32 @@ class System:
 
     def refactor(self) -> None:
         """Factor `block`, again if it has been changed."""
-        few = self.unknowns.weights.few
-        unit = self.prior[few] ** -0.5
+        unit = self.prior[self.unknowns.weights.few] ** -0.5
         whitened = torch.from_numpy(self.block * unit * unit[:, None])
         values, vectors = (x.numpy() for x in torch.linalg.eigh(whitened))
         # Far from the optimum curvature can be negative; no direction is left wider than its prior.
-        self.root = unit[:, None] * vectors / np.sqrt(np.abs(values).clip(1))
-        self.variance[few] = (self.root**2).sum(1)
+        self._axes, self._stiffness = unit[:, None] * vectors, np.abs(values).clip(1)
+        self._lacking = vectors / unit[:, None], self._stiffness - values
+        self._stiffen(0.0)
+
+    def deficit(self) -> np.ndarray:
+        """What `block` lacks of being the inverse of the covariance that `root` gives."""
+        axes, amounts = self._lacking
+        lacks = amounts > 1e-6
+        return (axes[:, lacks] * amounts[lacks]) @ axes[:, lacks].T
+
+    def _stiffen(self, added: float) -> None:
+        self.root = self._axes / np.sqrt(self._stiffness + added)
+        self.variance[self.unknowns.weights.few] = (self.root**2).sum(1)
+
+    def restrain(self, gradient: np.ndarray, limit: float) -> None:
+        """Stiffen the flattest directions until none of the few would step further than `limit`."""
+        slope = np.einsum("ij,i->j", self._axes, self.reduce(gradient)[self.unknowns.weights.few])
+        for added in (0.0, *2.0 ** np.arange(60)):
+            step = np.einsum("ij,j->i", self._axes, slope / (self._stiffness + added))
+            if np.abs(step).max(initial=0) <= limit:
+                break
+        self._stiffen(added)
 
     def reduce(self, gradient: np.ndarray) -> np.ndarray:
         """The shared weights' gradient, once the local tier has taken its own step."""

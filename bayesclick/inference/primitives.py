@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
-from bayesclick.inference.terms import Head, Lookup, Term
+from bayesclick.inference.terms import Head, Lookup, Matrix, Term, Vector
 
 # A learned precision has this Gamma prior, whose mean is a scale of 0.5.
 HYPER_SHAPE, HYPER_RATE = 0.5, 0.125
@@ -53,6 +53,11 @@ def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
     for term in head.terms:
         name, zero = head.table(term), torch.zeros((), dtype=pages.dtype, device=pages.device)
         scale = term.scale
+        if term.is_part:
+            if (table := term.sampled(name, pages.rows, zero)) is None:
+                raise TypeError(f"{name} is a network, which has no prior for Pyro to draw from.")
+            tables[term] = table.squeeze(-2) if table.dim() > 1 else table
+            continue
         if scale is None:
             hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE)
             scale = pyro.sample(f"{name}.precision", hyperprior).rsqrt()[..., None]
@@ -88,6 +93,8 @@ def compose(
 
     def weight(term: Term, found: Lookup) -> Tensor:
         (places, multiplier), table = found, tables[term]
+        if isinstance(term, Matrix | Vector):
+            return table
         if places is None:
             picked = table[..., None]
         else:

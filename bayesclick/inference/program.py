@@ -1,8 +1,8 @@
 """What the loop needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
 from functools import reduce
 from typing import Any, ClassVar, Literal
 
@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
+from bayesclick.data.source import chunks
 from bayesclick.errors import DataError
 from bayesclick.inference.primitives import link, run
-from bayesclick.inference.terms import Feature, Head
-
+from bayesclick.inference.terms import Feature, Head, Matrix, Popularity, Vector
 
 _KINDS: dict[str, type["Program"]] = {}
 
@@ -36,13 +38,17 @@ class Program(ABC):
         "page": a page's likelihood is linear in each result's chances, as a chain's is.
         "counts": independent given the last click, and `log_prob` takes counts.
         "rows": independent.
+        "dense": in any way, through few weights.
+    averaged
+        Whether a prediction must be averaged over the score, not being linear in a chance.
     relevance_from
         The scores whose product is a pair's relevance.
     groups
         Other names that users may give one score, or several at once.
     """
 
-    coupling: ClassVar[Literal["page", "counts", "rows"]] = "page"
+    coupling: ClassVar[Literal["page", "counts", "rows", "dense"]] = "page"
+    averaged: ClassVar[bool] = False
     relevance_from: ClassVar[tuple[str, ...]] = ("attractiveness",)
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -51,15 +57,20 @@ class Program(ABC):
 
     def describe(self) -> dict[str, Any]:
         """The class and the settings, as a saved file holds them."""
-        return {"kind": _kind(type(self)), "settings": asdict(self)}
+        return {"kind": _kind(type(self)), "settings": self.settings()}
+
+    def settings(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @staticmethod
-    def described(description: dict[str, Any], path: object) -> "Program":
+    def described(
+        description: dict[str, Any], attached: dict[str, np.ndarray], path: object
+    ) -> "Program":
         kind = description["kind"]
         if kind not in _KINDS:
             name = kind.removeprefix("user:")
             raise DataError(f"{path} holds the model {name}. Define or import that class first.")
-        return _KINDS[kind](**description["settings"])
+        return _KINDS[kind].from_settings(description["settings"], attached)
 
     @abstractmethod
     def program(self, pages: Pages) -> Tensor | None:
@@ -67,6 +78,39 @@ class Program(ABC):
 
     def __call__(self, pages: Pages) -> Tensor | None:
         return self.program(pages)
+
+    def chunks(self, source: Any) -> Iterator[ClickLog]:
+        """What the user has given, as logs."""
+        return chunks(source)
+
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
+        """The encoder grown by the log's ids, and the log as numbers, its outcome as `click`."""
+        return encoder.encode(log, self.features)
+
+    @property
+    def no_outcome(self) -> str:
+        """What to tell the user of a log that has no outcome."""
+        return "The log has no click column. Add one, or name it with click=."
+
+    def measures_rates(self, rows: Rows) -> bool:
+        """Whether a row's outcome is a noisy click rate, and not one click."""
+        return False
+
+    def baseline(self, rows: Rows) -> np.ndarray | None:
+        """The prediction that this model corrects, if it is that kind."""
+        return None
+
+    def with_fields_of(self, settings: dict[str, Any]) -> "Program":
+        """This model with whatever a fit found in its log, taken from saved `settings`."""
+        return self
+
+    def attachments(self) -> dict[str, np.ndarray]:
+        """Arrays that a saved file must hold for `described` to make this model again."""
+        return {}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any], attached: dict[str, np.ndarray]) -> "Program":
+        return cls(**settings)
 
     def usable(self, rows: Rows) -> tuple[Rows, dict[str, int]]:
         """The rows to learn from, and a count by reason of any that are left out."""
@@ -82,7 +126,10 @@ class Program(ABC):
 
         def record(head: Head, pages: Pages) -> Tensor:
             found[head.name] = head
-            return link(head, torch.zeros(1, 1))
+            whole = isinstance(head.terms[0], Matrix | Vector)
+            return link(
+                head, torch.zeros(len(head.terms[0].levels(pages.rows)) if whole else (1, 1))
+            )
 
         one = np.ones(1, np.int32)
         columns = {"pair": one - 1, "rank": one} | dict.fromkeys(observed, one > 0)
@@ -92,11 +139,14 @@ class Program(ABC):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Feature columns that the program reads from `pages` itself, outside any term."""
+        """Columns that the program reads from `pages` itself, which its `encode` must supply."""
         return ()
 
     @property
     def features(self) -> tuple[str, ...]:
-        """Every feature column that the program needs."""
-        terms = [t for head in self.heads() for t in head.direct_terms if isinstance(t, Feature)]
-        return tuple(dict.fromkeys([*(term.name for term in terms), *self.columns]))
+        """Every feature column that the program's terms need."""
+        terms = [term for head in self.heads() for term in (*head.direct_terms, *head.part_terms)]
+        named = [t for t in terms if t.is_part or isinstance(t, Feature)]
+        return tuple(
+            dict.fromkeys(k for t in named if not isinstance(t, Popularity) for k in t.reads)
+        )

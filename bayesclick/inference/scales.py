@@ -40,6 +40,8 @@ class Scales:
                 if head.table(term) in tables:
                     j = tables.index(head.table(term))
                     sums[j] = fixed.sum(), dot(fixed, fixed), dot(values, values)
+                    if term is PAIR and head.part_terms:
+                        sums[j, 2] += ((1 - tier.follows) ** 2 * tier.doubt).sum()
                     self.tugs.append((j, k, tug))
         sums = unknowns.team.sum(sums)
 

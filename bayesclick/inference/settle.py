@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +14,7 @@ from bayesclick.inference.local import Tier
 from bayesclick.inference.newton import System
 from bayesclick.inference.scales import Scales
 from bayesclick.inference.secants import Secants
-from bayesclick.inference.sweep import Pass, Sweep
+from bayesclick.inference.sweep import Pass
 from bayesclick.inference.unknowns import Precisions, dot
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,10 @@ _STEP_LIMIT = 1.0  # no score moves further in one step
 _STALE = 0.1  # how far scores may drift before the cross terms are taken again
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
 _GUESSED_CURVATURE = 0.15  # of one impression, before the first pass has measured it
-_MOST_RETREATS = 4
+_FURTHEST_PEAK = 10.0
+_MOST_RETREATS = 3
+_DAMPING = 0.6
+_RELAXATION = 0.8  # a variance moves this far to its target; all the way, it can oscillate
 
 
 class Quadratic(NamedTuple):
@@ -44,13 +47,12 @@ class State:
 
 
 class Settled(NamedTuple):
-    """`gradient` and `curvature` are the chunk's own, at `anchor`; `point` is one step further."""
+    """`gradient` and `curvature` are the chunk's own, at `anchor`; `state` is one step further."""
 
-    point: np.ndarray
+    state: State
     anchor: np.ndarray
     gradient: np.ndarray
     curvature: Curvature
-    precisions: Precisions
     system: System
     elbo: list[float]
     converged: bool
@@ -59,7 +61,7 @@ class Settled(NamedTuple):
 class Settler:
     """Raises the ELBO of a chunk, with `old` standing for the chunks before it."""
 
-    def __init__(self, sweep: Sweep, old: Quadratic, learn_scales: bool) -> None:
+    def __init__(self, sweep: Any, old: Quadratic, learn_scales: bool) -> None:
         self.sweep, self.old, self.unknowns = sweep, old, sweep.unknowns
         self.team = self.unknowns.team
         self.learned = self.unknowns.learned if learn_scales else ()
@@ -102,15 +104,27 @@ class Settler:
         return sums[-1] + shared.sum() / 2 + unknowns.hyperprior(state.precisions), gradient, found
 
     def _own(self, found: Pass) -> np.ndarray:
-        # A skip's curvature can be negative; a pair's evidence in all never is.
-        return (self.old.curvature.own + found.own).clip(0)
+        # A skip's curvature can be negative. A pair's evidence in all must have a peak, or a
+        # later chunk could follow its slope without end.
+        slope = self.unknowns.split(found.gradient)[0]
+        return np.maximum(self.old.curvature.own + found.own, np.abs(slope) / _FURTHEST_PEAK)
 
-    def factor(self, found: Pass, precisions: Precisions) -> tuple[Curvature, System, np.ndarray]:
-        """The chunk's curvature, the system with the old evidence added, and its shared diagonal."""
-        new = replace(self.sweep.curvature(found), own=self._own(found) - self.old.curvature.own)
-        total = self.old.curvature + new
-        diagonal = self.team.sum(total.shared.diagonal()).clip(0)
-        return new, System(self.unknowns, total, precisions), diagonal
+    def curvature(self, found: Pass) -> Curvature:
+        """The chunk's own curvature."""
+        return replace(self.sweep.curvature(found), own=self._own(found) - self.old.curvature.own)
+
+    def damped(self, total: Curvature, gradient: np.ndarray, precisions: Precisions) -> System:
+        """The system for a step.
+
+        Curvature is least to be trusted where the gradient is large, so the gradient's size is added
+        to it. That bounds each step, and vanishes at the optimum.
+        """
+        local, shared = self.unknowns.split(np.abs(gradient) * _DAMPING)
+        added = sparse.diags_array(shared / self.team.size, format="csr")
+        damped = Curvature(total.own + local, total.cross, total.shared + added)
+        system = System(self.unknowns, damped, precisions)
+        system.restrain(gradient, _STEP_LIMIT / 2)
+        return system
 
     def correct(self, found: Pass, curvature: Curvature, system: System) -> Curvature:
         """Make the curvature exact along the ridges on which gamma and its like trade off.
@@ -134,9 +148,7 @@ class Settler:
         places = np.searchsorted(weights.few, numbers)
         system.block[np.ix_(places, places)] += self.team.sum(change)
         system.refactor()
-        cells = np.repeat(numbers, len(numbers)), np.tile(numbers, len(numbers))
-        added = sparse.csr_array((change.ravel(), cells), curvature.shared.shape)
-        return replace(curvature, shared=curvature.shared + added)
+        return curvature.plus(numbers, change)
 
     def _inner(self, a: np.ndarray, b: np.ndarray) -> float:
         n = self.local_size
@@ -155,7 +167,7 @@ class Settler:
         return replace(state, point=state.point + step, precisions=state.precisions | precisions)
 
     def _bounded(self, step: np.ndarray) -> np.ndarray:
-        """The step, shortened as a whole for the few weights and the scales, and cut for the rest."""
+        """The step, shortened as a whole if the few weights or the scales would go too far."""
         shared = step[self.local_size :]
         leading = np.r_[shared[self.unknowns.weights.few], shared[len(self.unknowns.weights) :]]
         step = step * min(1.0, _STEP_LIMIT / float(np.abs(leading).max(initial=1e-30)))
@@ -180,41 +192,67 @@ class Settler:
             stale = drift > _STALE or count == passes
             elbo, gradient, found = self.evaluate(state, stale)
             tick()
-            # A step along a curved ridge may lose a little, which the next one wins back.
-            floor = min(elbos[-2:], default=-np.inf)
-            if not elbo >= floor - 1e-6 * abs(floor) - 0.05 and retreats < _MOST_RETREATS:
-                logger.debug("pass %d: the ELBO fell to %.2f", count, elbo)
-                retreats = _MOST_RETREATS if count + 1 >= passes else retreats + 1
-                if count < passes:
-                    move = move / 3
+            if elbos and count < passes and retreats < _MOST_RETREATS:
+                share = self._retreat(elbo - min(elbos[-2:]), move, slope, gradient)
+                if share < 1:
+                    logger.debug("pass %d: the ELBO fell to %.2f", count, elbo)
+                    move, retreats = move * share, retreats + 1
                     state = self._moved(accepted, move)
                     continue
-            if retreats > 1:
-                secants.pairs.clear()
-            retreats = 0
             elbos.append(elbo)
-            state = replace(state, own=self._own(found))
+            travelled = self._typical(move) if len(move) else np.inf
+            own = self._own(found)
+            state = replace(
+                state, own=own if count < 3 else state.own + _RELAXATION * (own - state.own)
+            )
             if stale:
-                curvature, system, diagonal = self.factor(found, state.precisions)
-                state, drift = replace(state, diagonal=diagonal), 0.0
+                curvature = self.curvature(found)
+                total = self.old.curvature + curvature
+                system, drift = self.damped(total, gradient, state.precisions), 0.0
+                diagonal = self.team.sum(total.shared.diagonal()).clip(0)
+                state = replace(state, diagonal=np.maximum(diagonal, state.diagonal / 2))
 
             tiers = self.unknowns.tiers(state.own, state.precisions)
             scales = Scales(
                 self.unknowns, self.learned, state.point, tiers, state.precisions, system.variance
             )
             before, slope = slope, np.r_[gradient, scales.gradient]
-            if len(move) and self._typical(move) < _NEARBY:
+            if travelled < _NEARBY and retreats < 2:
                 secants.remember(move, before, slope)
-            step = secants.step(slope, partial(scales.solve, system))
-            size, move = self._size(step, tiers, system, scales), self._bounded(step)
+            else:
+                secants.pairs.clear()
+            if travelled < _NEARBY or count == passes or count > 8:
+                step = secants.step(slope, partial(scales.solve, system))
+            else:  # scales would absorb an error in the means
+                step = np.r_[system.solve(gradient), 0 * scales.gradient]
+            size, move, retreats = self._size(step, tiers, system, scales), self._bounded(step), 0
             logger.debug("pass %d: ELBO %.2f, step %.3f, cross terms %s", count, elbo, size, stale)
-            if size < tolerance or count == passes:
+            if (size < tolerance and count > 1) or count == passes:
                 break
             drift += self._typical(move)
             accepted, state = state, self._moved(state, move)
 
-        if not stale:
-            curvature, system, _ = self.factor(found, state.precisions)
-        curvature, last = self.correct(found, curvature, system), self._moved(state, move)
-        settled = (last.point, state.point, found.gradient, curvature, last.precisions, system)
+        curvature, last = curvature if stale else self.curvature(found), self._moved(state, move)
+        system = System(self.unknowns, self.old.curvature + curvature, last.precisions)
+        curvature = self.correct(found, curvature, system)
+        # Evidence that curved the wrong way would let later chunks run off along that direction.
+        curvature = curvature.plus(self.unknowns.weights.few, system.deficit() / self.team.size)
+        settled = (last, state.point, found.gradient, curvature, system)
         return Settled(*settled, elbos, size < tolerance)
+
+    def _retreat(
+        self, gain: float, move: np.ndarray, slope: np.ndarray, after: np.ndarray
+    ) -> float:
+        """The share of a move to take instead; 1 to accept it.
+
+        The variances change too, so a small loss alone does not show that the means overshot.
+        """
+        if gain >= 0:
+            return 1.0
+        move, slope = move[: len(after)], slope[: len(after)]
+        rising, falling = self._inner(move, slope), -self._inner(move, after)
+        if not np.isfinite(gain + falling):
+            return 0.1
+        if falling > abs(rising) / 2:
+            return float(np.clip(rising / (abs(rising) + falling), 0.1, 0.6))
+        return 0.3 if -gain > 2 * abs(rising) > 50 else 1.0

@@ -1,5 +1,6 @@
 """One pass over a chunk: from the guide's means and variances to the likelihood's derivatives."""
 
+import copy
 from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
@@ -11,15 +12,16 @@ from torch import Tensor
 
 from bayesclick.data.rows import Rows
 from bayesclick.inference.contexts import contexts
-from bayesclick.inference.derivatives import NODES, Derivatives, differentiate
+from bayesclick.inference.derivatives import Derivatives, differentiate
 from bayesclick.inference.evidence import Curvature, scale_rows
 from bayesclick.inference.program import Program
 from bayesclick.inference.unknowns import Unknowns
 
+_OFTEN_SHOWN = 30  # impressions after which a pair's posterior is narrow
 NUDGE = 0.02  # a finite difference in a score: well above float32's noise, and short of any bend
 
 Scores = dict[str, tuple[Tensor, Tensor]]
-"""For each head, its mean in each context, and the signed offset of the two draws."""
+"""For each head, its mean in each context, and the standard deviation with a random sign."""
 
 
 class Pass(NamedTuple):
@@ -45,9 +47,11 @@ class Sweep:
         self.model, self.unknowns, self.device = model, unknowns, device
         # Broader heads last: a cross term is exact when taken along the broader of its two heads.
         self.heads = tuple(sorted(unknowns.heads, key=lambda head: (not head.local, head.constant)))
-        self.contexts, self.batches = contexts(model, self.heads, rows, device)
+        places = np.searchsorted(unknowns.pairs.keys, rows.keys)
+        thin = unknowns.pairs.counts[0, places] < _OFTEN_SHOWN
+        self.contexts, self.batches = contexts(model, self.heads, rows, thin, device)
         count = len(self.contexts)
-        self.pair = np.searchsorted(unknowns.pairs.keys, rows.keys)[self.contexts.columns["pair"]]
+        self.pair = places[self.contexts.columns["pair"]]
         self.local = {head.name: k for k, head in enumerate(unknowns.local_heads)}
         self.designs, self.signs = {}, {}
         for head in self.heads:
@@ -58,6 +62,19 @@ class Sweep:
                     head, head.direct_terms, rows, self.contexts.column, size
                 )
         self._squared = {name: design.power(2) for name, design in self.designs.items()}
+        self._add_parts()
+
+    def _add_parts(self) -> None:
+        heads = [head for head in self.heads if head.part_terms and not head.local]
+        moments = {head.name: self.unknowns.part_moments(head, self.contexts) for head in heads}
+        self.offsets = {name: self._tensor(values[0]) for name, values in moments.items()}
+
+    def of(self, unknowns: Unknowns) -> "Sweep":
+        """The same chunk, for the same unknowns with other parts."""
+        sweep = copy.copy(self)
+        sweep.unknowns = unknowns
+        sweep._add_parts()
+        return sweep
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.float32)
@@ -82,10 +99,12 @@ class Sweep:
             zeros,
             {(k, j): zeros[k].clone() for k, j in wanted},
         )
-        both = NODES
         for batch in self.batches:
             spans = {h.name: slice(1) if h.constant else batch.contexts for h in self.heads}
-            draws = {k: m[spans[k]].addcmul(d[spans[k]], both) for k, (m, d) in scores.items()}
+            draws = {
+                k: m[spans[k]].addcmul(d[spans[k]], batch.rule.nodes)
+                for k, (m, d) in scores.items()
+            }
             found = differentiate(self.model, self.heads, batch, draws, wanted)
             total.expected.add_(found.expected)
             for name, values in found.slope.items():
@@ -102,12 +121,17 @@ class Sweep:
 
     @cached_property
     def _all_blocks(self) -> list[tuple[str, str]]:
-        """Each head's own curvature, and its cross terms with the heads that are not local."""
+        """Each head's own curvature, and its cross terms with the heads that are not local.
+
+        Where results are coupled, a cross term is summed over the page, which is right only if the
+        other head has the same weight throughout.
+        """
+        coupled = self.model.coupling == "page"
         return [
             (head.name, other.name)
             for i, head in enumerate(self.heads)
             for other in self.heads[i:]
-            if other is head or not other.local
+            if other is head or (other.constant if coupled else not other.local)
         ]
 
     def __call__(self, point: np.ndarray, variance: np.ndarray, thorough: bool = False) -> Pass:
@@ -119,6 +143,8 @@ class Sweep:
             )
             for name, sign in self.signs.items()
         }
+        for name, offset in self.offsets.items():
+            scores[name][0].add_(offset)
         wanted = [(name, name) for name in self.local]
         along = thorough and self.model.coupling != "page"
         found = self._visit(scores, self._all_blocks if along else wanted)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from torch import Tensor
 
 from bayesclick.data.rows import Rows
 
@@ -37,6 +38,7 @@ class Term:
     name: str
     mean: float = 0.0
     scale: float | None = None
+    is_part: ClassVar[bool] = False
 
     def prior(self, mean: float, scale: float | None) -> Self:
         return replace(self, mean=mean, scale=scale)
@@ -53,6 +55,10 @@ class Term:
     def lookup(self, column: Column) -> Lookup:
         """Each result's place in `levels` (None: the first), and its multiplier (None: 1)."""
         return None, None
+
+    def sampled(self, site: str, rows: Rows, zero: Tensor) -> Tensor | None:
+        """A part's table, drawn by `pyro.sample`, if it can be."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,50 @@ class Feature(Term):
 
 
 @dataclass(frozen=True)
+class Popularity(Feature):
+    """A slope on the log of how many queries a document has been shown for, this one included."""
+
+
+@dataclass(frozen=True)
+class Matrix(Term):
+    """Weights that the program gets as they are, [..., weight]: one for each two places on a page.
+
+    They are in the order of `cells`, so that a longer page only adds to the end.
+    """
+
+    lower: bool = False
+
+    def cells(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each weight of a page this long."""
+        rows, columns = np.tril_indices(depth) if self.lower else np.indices((depth, depth))
+        order = np.argsort(np.maximum(rows, columns), None, "stable")
+        return rows.ravel()[order], columns.ravel()[order]
+
+    def levels(self, rows: Rows) -> np.ndarray:
+        return np.arange(len(self.cells(rows.longest)[0]))
+
+
+@dataclass(frozen=True)
+class Vector(Term):
+    """`size` weights that the program gets as they are, [..., weight]."""
+
+    size: int = 1
+
+    def levels(self, rows: Rows) -> np.ndarray:
+        return np.arange(self.size)
+
+
+@dataclass(frozen=True)
 class UsualRank(Term):
-    """A slope on the pair's mean log rank: what the logging ranker thought of it."""
+    """A slope on the pair's mean log rank: what the logging ranker thought of it.
+
+    If `anchored`, a fit replaces the prior with one from the pairs that moved between ranks.
+    """
+
+    anchored: bool = False
+
+    def prior(self, mean: float, scale: float | None) -> Self:
+        return replace(self, mean=mean, scale=scale, anchored=False)
 
     def lookup(self, column: Column) -> Lookup:
         return None, column("usual_rank")
@@ -125,7 +173,7 @@ def _first_cell(bucket: np.ndarray) -> np.ndarray:
 
 
 BIAS = Term("bias", scale=1.0)
-USUAL_RANK = UsualRank("usual_rank", scale=1.0)
+USUAL_RANK = UsualRank("usual_rank", scale=1.0, anchored=True)
 QUERY = Feature("query")
 PAIR = Feature("pair")
 RANK = Rank("rank", scale=1.0)
@@ -165,7 +213,18 @@ class Head:
     def direct_terms(self) -> tuple[Term, ...]:
         """Shared weights that are added to the score itself."""
         inside = (BIAS.name, USUAL_RANK.name, QUERY.name, PAIR.name) if self.local else ()
-        return tuple(term for term in self.terms if term.name not in inside)
+        return tuple(term for term in self.terms if term.name not in inside and not term.is_part)
+
+    @cached_property
+    def part_terms(self) -> tuple[Any, ...]:
+        return tuple(term for term in self.terms if term.is_part)
+
+    @cached_property
+    def trait_names(self) -> tuple[str, ...]:
+        """The feature columns that a pair's score needs when no page is at hand."""
+        features = [t.name for t in self.direct_terms if isinstance(t, Feature) and not t.of_user]
+        names = [*features, *(name for term in self.part_terms for name in term.reads)]
+        return tuple(name for name in names if self.local and name not in ("query", "doc"))
 
     @cached_property
     def constant(self) -> bool:

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from bayesclick.data.rows import Rows
 from bayesclick.inference.evidence import Pairs
 from bayesclick.inference.local import Queries, Tier
+from bayesclick.inference.parts import Part
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 from bayesclick.inference.team import Team
 from bayesclick.inference.terms import PAIR, QUERY, USUAL_RANK, Head
@@ -41,6 +43,7 @@ class Unknowns:
     pairs: Pairs
     unseen_rank: float = 0.0
     team: Team = field(default_factory=Team)
+    parts: dict[str, Part] = field(default_factory=dict)
 
     @cached_property
     def local_heads(self) -> tuple[Head, ...]:
@@ -66,6 +69,17 @@ class Unknowns:
             result.append((np.array(numbers, int), multipliers))
         return result
 
+    def part_moments(self, head: Head, rows: Rows) -> np.ndarray:
+        """[2, row]: the mean and variance of a head's parts; two zeros if it has none."""
+        return sum((self.parts[head.table(t)].at(rows) for t in head.part_terms), np.zeros((2, 1)))
+
+    @cached_property
+    def _parts_at_pairs(self) -> list[np.ndarray]:
+        return [
+            self.part_moments(head, self.pairs.rows) if head.part_terms else np.zeros(2)
+            for head in self.local_heads
+        ]
+
     def split(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Views of a point: [local head, pair] totals, and shared weights."""
         shape = len(self.local_heads), len(self.pairs)
@@ -75,7 +89,9 @@ class Unknowns:
         """The prior mean of local head k's totals; with `constant` 0, its change over a step."""
         (numbers, multipliers), head = self.centres[k], self.local_heads[k]
         means = sum(term.mean for term in head.terms if term.name in (PAIR.name, QUERY.name))
-        return np.einsum("w,wp->p", shared[numbers], multipliers) + constant * means
+        return np.einsum("w,wp->p", shared[numbers], multipliers) + constant * (
+            means + self._parts_at_pairs[k][0]
+        )
 
     def tiers(self, own: np.ndarray, precisions: Precisions) -> list[Tier]:
         return [
@@ -84,8 +100,11 @@ class Unknowns:
                 evidence,
                 precisions[head.table(PAIR)],
                 precisions.get(head.table(QUERY), _ABSENT),
+                parts[1],
             )
-            for head, evidence in zip(self.local_heads, own, strict=True)
+            for head, evidence, parts in zip(
+                self.local_heads, own, self._parts_at_pairs, strict=True
+            )
         ]
 
     def shared_precision(self, precisions: Precisions) -> np.ndarray:

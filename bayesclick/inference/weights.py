@@ -3,13 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from torch import Tensor
 
 from bayesclick.data.rows import Rows
 from bayesclick.inference.terms import Column, Head, Term
+
+T = TypeVar("T", np.ndarray, Tensor)
 
 FEW = 600  # how many shared weights get a full covariance
 _CODE_BITS = 32
@@ -47,7 +51,9 @@ class Weights:
 
     def find(self, table: str, codes: np.ndarray) -> np.ndarray:
         """The numbers of some of a table's weights; -1 for any that it does not have."""
-        return self._index.get_indexer(list(self.terms).index(table) << _CODE_BITS | codes)
+        return self._index.get_indexer(
+            list(self.terms).index(table) << _CODE_BITS | codes.astype(np.int64)
+        )
 
     def members(self, table: str) -> np.ndarray:
         return np.flatnonzero(self.table_of == list(self.terms).index(table))
@@ -81,6 +87,10 @@ class Weights:
     def many(self) -> np.ndarray:
         return np.setdiff1d(np.arange(len(self)), self.few, assume_unique=True)
 
+    def tables(self, head: Head, terms: Iterable[Term], rows: Rows, values: T) -> dict[Term, T]:
+        """[..., weight] `values`, as [..., level] for each of a head's terms."""
+        return {t: values[..., self.find(head.table(t), t.levels(rows))] for t in terms}
+
     def design(
         self, head: Head, terms: Iterable[Term], rows: Rows, column: Column, count: int
     ) -> sparse.csr_array:
@@ -89,7 +99,7 @@ class Weights:
         numbers, values = np.empty((count, len(terms)), np.int32), np.ones((count, len(terms)))
         for i, term in enumerate(terms):
             places, multiplier = term.lookup(column)
-            found = self.find(head.table(term), term.levels(rows).astype(np.int64))
+            found = self.find(head.table(term), term.levels(rows))
             numbers[:, i] = found[0] if places is None else found.take(places)
             if multiplier is not None:
                 values[:, i] = multiplier

@@ -10,7 +10,7 @@ from bayesclick.data.rows import Rows
 from bayesclick.distributions.page import Chain
 from bayesclick.inference.contexts import last_click_ranks
 from bayesclick.inference.primitives import observe
-from bayesclick.models.base import ClickModel
+from bayesclick.models.click_model import ClickModel
 
 
 class Cascade(ClickModel):
@@ -19,7 +19,7 @@ class Cascade(ClickModel):
     A second click is impossible, so each page is fitted up to its first. Relevance is
     `attractiveness`.
 
-    Takes `usual_rank` and `priors`, as `ClickModel` describes. Craswell et al. (2008).
+    Takes the options of `ClickModel`. Craswell et al. (2008).
     """
 
     def program(self, pages: Pages) -> Tensor | None:

@@ -7,7 +7,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS
-from bayesclick.models.base import ClickModel
+from bayesclick.models.click_model import ClickModel
 
 
 class CCM(ClickModel):
@@ -17,7 +17,7 @@ class CCM(ClickModel):
     click with `alpha2 (1 - r) + alpha3 r`. The first leans high a priori, and the other two are
     uniform. Relevance is r.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Guo et al. (2009).
+    Takes the options of `ClickModel`. Guo et al. (2009).
     """
 
     groups = {"continuation": ("alpha1", "alpha2", "alpha3")}

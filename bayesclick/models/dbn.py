@@ -9,7 +9,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain, Examined
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS, PAIR, QUERY
-from bayesclick.models.base import ClickModel
+from bayesclick.models.click_model import ClickModel
 
 
 class SDBN(ClickModel):
@@ -22,7 +22,7 @@ class SDBN(ClickModel):
     with the chance `signal_if_satisfied` or `signal_if_not`. Both are learned, since satisfied users
     often buy nothing, and buyers sometimes read on.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Chapelle and Zhang (2009).
+    Takes the options of `ClickModel`. Chapelle and Zhang (2009).
     """
 
     relevance_from = ("attractiveness", "satisfaction")
@@ -58,7 +58,7 @@ class DBN(SDBN):
     unsatisfied user goes on with the chance `continuation` (gamma), which leans high a priori.
     Relevance is r s. A `satisfied` column is used as `SDBN` describes.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Chapelle and Zhang (2009).
+    Takes the options of `ClickModel`. Chapelle and Zhang (2009).
 
     Parameters
     ----------

@@ -6,7 +6,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import RANK
-from bayesclick.models.base import ClickModel
+from bayesclick.models.click_model import ClickModel
 
 
 class DCM(ClickModel):
@@ -15,7 +15,7 @@ class DCM(ClickModel):
     The user always goes on after a skip, and after a click with the chance `continuation[rank]`
     (lambda), which is uniform a priori. Relevance is `attractiveness`.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Guo, Liu and Wang (2009).
+    Takes the options of `ClickModel`. Guo, Liu and Wang (2009).
     """
 
     groups = {"lambda": ("continuation",)}

@@ -9,8 +9,17 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain
 from bayesclick.errors import DataError
 from bayesclick.inference.primitives import observe
-from bayesclick.inference.terms import BIAS, RANK, RANK_AND_LAST_CLICK, Feature
-from bayesclick.models.base import ClickModel
+from bayesclick.inference.terms import (
+    BIAS,
+    PAIR,
+    QUERY,
+    RANK,
+    RANK_AND_LAST_CLICK,
+    USUAL_RANK,
+    Feature,
+)
+from bayesclick.models.base import names
+from bayesclick.models.click_model import ClickModel
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -22,7 +31,7 @@ class GCM(ClickModel):
     and last click, the usual rank, the query, the pair, and each feature's value. Relevance is the
     click chance at rank 1, averaged over the log's users. `Posterior.weights` lists the weights.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Zhu et al. (2010), whose
+    Takes the options of `ClickModel`. Zhu et al. (2010), whose
     model is `last_click=False, usual_rank=False`.
 
     Parameters
@@ -47,21 +56,22 @@ class GCM(ClickModel):
 
     def __post_init__(self) -> None:
         for side in ("user", "doc"):
-            names = getattr(self, side)
-            object.__setattr__(self, side, (names,) if isinstance(names, str) else tuple(names))
-        names = [*self.user, *self.doc]
-        if twice := {name for name in names if names.count(name) > 1}:
+            object.__setattr__(self, side, names(getattr(self, side)))
+        features = [*self.user, *self.doc]
+        if twice := {name for name in features if features.count(name) > 1}:
             raise DataError(f"The features {sorted(twice)} are named twice. Name each once.")
         super().__post_init__()
 
     def program(self, pages: Pages) -> Tensor | None:
-        terms = [
-            *(term for term in self.attraction if term is not BIAS),
+        common = [
             (RANK_AND_LAST_CLICK if self.last_click else RANK).prior(0.0, None),
             *(Feature(name, of_user=True) for name in self.user if name != "query"),
             *(Feature(name) for name in self.doc if name != "query"),
         ]
-        attract = self.chance("attractiveness", [BIAS, *terms], pages)
-        after_click = self.chance("after_click", [BIAS, *terms], pages)
-        after_skip = self.chance("after_skip", [BIAS.prior(1.0, 1.0), *terms], pages)
+        # A learned scale would take one visitor's patience for a trait of the query.
+        going_on = [QUERY.prior(0.0, 0.2), PAIR, *common]
+        going_on += [USUAL_RANK.prior(0.0, 0.2)] if self.usual_rank else []
+        attract = self.chance("attractiveness", [*self.attraction, *common], pages)
+        after_click = self.chance("after_click", [BIAS, *going_on], pages)
+        after_skip = self.chance("after_skip", [BIAS.prior(1.0, 1.0), *going_on], pages)
         return observe("clicks", Chain(attract, after_click, after_skip, pages.shown), pages.clicks)

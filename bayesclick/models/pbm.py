@@ -6,7 +6,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Examined
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import RANK
-from bayesclick.models.base import ClickModel
+from bayesclick.models.click_model import ClickModel
 
 
 class PBM(ClickModel):
@@ -15,7 +15,7 @@ class PBM(ClickModel):
     A result is clicked if it is examined and attractive. Rank 1 is always examined, and every other
     rank's `examination` is uniform a priori. Relevance is `attractiveness`.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes. Craswell et al. (2008).
+    Takes the options of `ClickModel`. Craswell et al. (2008).
     """
 
     coupling = "counts"

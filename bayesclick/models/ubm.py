@@ -6,7 +6,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Examined
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import RANK_AND_LAST_CLICK
-from bayesclick.models.base import ClickModel
+from bayesclick.models.click_model import ClickModel
 
 
 class UBM(ClickModel):
@@ -15,7 +15,7 @@ class UBM(ClickModel):
     A result is clicked if it is examined and attractive. Rank 1 is always examined, and every other
     cell of `examination` is uniform a priori. Relevance is `attractiveness`.
 
-    Takes `usual_rank`, `priors` and `fixed`, as `ClickModel` describes.
+    Takes the options of `ClickModel`.
     Dupret and Piwowarski (2008).
     """
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.special import ndtr
 
-from bayesclick.data.rows import LENGTHS, Rows, docs_of, queries_of
+from bayesclick.data.log import ClickLog
+from bayesclick.data.rows import docs_of, queries_of
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError
 from bayesclick.inference.belief import Belief
@@ -26,26 +28,48 @@ def pair_table(
     combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
     level: float,
     queries: object = None,
+    candidates: ClickLog | None = None,
 ) -> pd.DataFrame:
     """`combine` of some local heads' chances, by query and then best first."""
-    guide = fit.guide
-    pairs = guide.all_pairs() if queries is None else _pairs_of(fit, queries)
+    guide, encoder, wanted = fit.guide, fit.encoder, None
+    if candidates is None:
+        pairs = guide.all_pairs() if queries is None else _pairs_of(fit, queries)
+    else:
+        parts_read = {name for head in guide.heads for t in head.part_terms for name in t.reads}
+        encoder, rows = encoder.encode(candidates, tuple(guide.trait_names))
+        pairs, wanted = guide.pairs_near(rows.keys), rows.keys
+        pairs = pairs.described_by(rows, parts_read & {*guide.trait_names}, unseen_only=True)
+        pairs = pairs.described_by(rows, {*guide.trait_names} - parts_read, unseen_only=False)
+        guide = guide.reaching(pairs.rows)
     heads, parts = [guide.head(name) for name in names], []
     for block in blocks(pairs, _BLOCK):
         belief = Belief(guide, block)
-        scores = {head.name: _moments(belief, head) for head in heads}
-        if len(scores) == 1:
-            summary = summaries.of_chance(*scores[names[0]], level)
-        else:
-            summary = summaries.of_function(combine, scores, level)
+        summary = _summary(belief, heads, combine, level)
         order = np.lexsort((-summary["mean"], queries_of(block.keys)))
+        order = order if wanted is None else order[np.isin(block.keys[order], wanted)]
         impressions, clicks = block.counts[:2].round().astype(np.int64)
         columns = summary | {"impressions": impressions, "clicks": clicks, "key": block.keys}
         parts.append({name: values[order] for name, values in columns.items()})
     table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    keys, ids = table.pop("key"), fit.encoder.ids
+    keys, ids = table.pop("key"), encoder.ids
     named = {"query": ids("query", queries_of(keys)), "doc": ids("doc", docs_of(keys))}
     return pd.DataFrame(named | table, copy=False)
+
+
+def _summary(
+    belief: Belief,
+    heads: list[Head],
+    combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
+    level: float,
+) -> summaries.Summary:
+    if belief.guide.samples is not None:
+        drawn = belief.draw(belief.guide.draws, np.random.default_rng(0))
+        chances = pair_chances(belief, *drawn, np.arange(len(belief.pairs)))
+        return summaries.of_draws(combine({h.name: chances[h.name] for h in heads}), level)
+    scores = {head.name: _moments(belief, head) for head in heads}
+    if len(heads) > 1:
+        return summaries.of_function(combine, scores, level)
+    return summaries.of_link(heads[0].link, *scores[heads[0].name], level)
 
 
 def _pairs_of(fit: Fit, queries: object) -> Pairs:
@@ -72,8 +96,7 @@ class AtTop(NamedTuple):
 def at_top(belief: Belief, head: Head) -> AtTop:
     guide, pairs = belief.guide, belief.pairs
     of_user = [t for t in head.direct_terms if isinstance(t, Feature) and t.of_user]
-    top = {"rank": np.ones(len(pairs), np.int32), "last_click": np.zeros(len(pairs), bool)}
-    rows = Rows.from_lasting(pairs.traits | top | {"pair": pairs.keys, LENGTHS: top["rank"]})
+    rows = pairs.rows
     others = [term for term in head.direct_terms if term not in of_user]
     user, spread = np.zeros(len(guide.weights)), 0.0
     for term in of_user:
@@ -88,3 +111,15 @@ def _moments(belief: Belief, head: Head) -> summaries.Moments:
     design, user, flatten = at_top(belief, head)
     mean, variance = belief.marginal(belief.unknowns.local_heads.index(head), design, user)
     return mean * flatten, variance * flatten**2
+
+
+def pair_chances(
+    belief: Belief, shared: np.ndarray, totals: list[np.ndarray], places: np.ndarray
+) -> Mapping[str, np.ndarray]:
+    """[draw, place] for each local head: its chance at rank 1, as `Posterior.estimates` has it."""
+    chances = {}
+    for head, total in zip(belief.unknowns.local_heads, totals, strict=True):
+        design, user, flatten = at_top(belief, head)
+        scores = total[:, places] + (design[places] @ shared.T).T + (shared @ user)[:, None]
+        chances[head.name] = ndtr(scores * flatten) if head.link == "probit" else scores
+    return chances

@@ -7,13 +7,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.log import ClickLog
-from bayesclick.data.source import as_log, chunks
+from bayesclick.data.cells import cell_logs
 from bayesclick.errors import DataError
 from bayesclick.inference.fit import Fit
+from bayesclick.inference.network import FittedNetwork
 from bayesclick.inference.program import Program
-from bayesclick.results import prediction, propensities, shared_tables, simulation, storage
-from bayesclick.results.metrics import Tally
+from bayesclick.results import (
+    arviz_data,
+    decisions,
+    diagnostics,
+    display,
+    export,
+    judgments,
+    prediction,
+    propensities,
+    ranker_data,
+    scoring,
+    shared_tables,
+    simulation,
+    storage,
+)
 from bayesclick.results.pair_tables import pair_table
 from bayesclick.results.training import train
 
@@ -55,32 +68,57 @@ class Posterior:
         return np.array(self.state.elbo)
 
     @property
+    def sampler_diagnostics(self) -> dict[str, float]:
+        """After NUTS: the largest `r_hat`, the smallest `ess`, and the count of `divergences`."""
+        samples = self.state.guide.samples
+        return {} if samples is None else dict(samples.diagnostics)
+
+    @property
     def notes(self) -> list[str]:
         """What a reader of these results should know."""
         notes = [f"{count:,} {reason}" for reason, count in self.report.items()]
         if not self.converged:
             notes.append("Stopped before convergence: means and intervals are rough.")
-        if not propensities.separable(self.state):
+        nuts = self.sampler_diagnostics
+        if nuts and (nuts["r_hat"] > 1.05 or nuts["divergences"]):
+            notes.append(
+                f"NUTS has not mixed well (R-hat {nuts['r_hat']:.2f}, {nuts['divergences']} "
+                "divergences). Raise warmup= and draws=."
+            )
+        if any(isinstance(part, FittedNetwork) for part in self.state.guide.parts.values()):
+            notes.append("The backbone's weights are point estimates: no interval covers them.")
+        if self.model.coupling in ("page", "counts") and not propensities.separable(self.state):
             notes.append(propensities.INSEPARABLE)
         return notes
 
-    def relevance(self, level: float = 0.9, *, query: object = None) -> pd.DataFrame:
+    def relevance(
+        self, level: float = 0.9, *, query: object = None, candidates: Any = None
+    ) -> pd.DataFrame:
         """Each pair's relevance, free of position bias: by query, best first.
 
         Parameters
         ----------
         query
             One query or a list of them. By default, all.
+        candidates
+            A table of `query`, `doc` and any features, to judge in place of the log's own pairs.
 
         Returns
         -------
         The columns `query, doc, mean, sd, lower, upper, impressions, clicks`.
         """
-        fitted = {head.name for head in self.state.guide.heads if head.local}
+        fitted = {
+            head.name for head in self.state.guide.heads if head.local and head.link == "probit"
+        }
         names = tuple(name for name in self.model.relevance_from if name in fitted)
         if not names:
             raise DataError(f"{self.model!r} has no relevance for each query and document.")
-        return pair_table(self.state, names, self.model.relevance, level, query)
+        log = (
+            None
+            if candidates is None
+            else next(cell_logs(candidates, {"query": "query", "doc": "doc"}))
+        )
+        return pair_table(self.state, names, self.model.relevance, level, query, log)
 
     def estimates(self, name: str, level: float = 0.9) -> pd.DataFrame:
         """One of the model's chances, such as "attractiveness", "examination" or "continuation".
@@ -128,6 +166,8 @@ class Posterior:
         -------
         The columns `rank, mean, sd, lower, upper`.
         """
+        if self.model.coupling not in ("page", "counts"):
+            raise DataError(f"{type(self.model).__name__} does not model examination. Use PBM.")
         for head in self.state.guide.heads:
             if head.certain_at_top and all(term.reads in ((), ("rank",)) for term in head.terms):
                 return self.estimates(head.name, level)
@@ -160,22 +200,38 @@ class Posterior:
         `rmse`, `pages`, `impressions`, and `floored_pages`: those with an outcome so unlikely that
         it was scored at the floor of 1e-6, as a second click is under Cascade.
         """
-        tally = Tally()
-        for chunk in chunks(log):
-            tally.add(chunk, prediction.chances(self.state, chunk, conditional=True))
-        if not tally.pages:
-            raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
-        return tally.scores()
+        return scoring.score(self.state, log)
 
-    def simulate(self, rankings: Any, seed: int = 0) -> ClickLog:
-        """The rankings with simulated clicks. Any clicks that they came with are ignored."""
-        return simulation.simulate(self.state, as_log(rankings), seed)
+    def predict_interval(
+        self, log: Any, level: float = 0.9, *, draws: int = 400, seed: int = 0
+    ) -> pd.DataFrame:
+        """For each row, in input order: its click chance before any click is seen, with an interval.
+
+        Where rows are click rates, the interval is for the rate that will be observed, noise and all.
+        """
+        return prediction.intervals(self.state, log, level, draws, seed)
+
+    simulate = simulation.simulate
+    to_arviz = arviz_data.to_arviz
+    chance_better = decisions.chance_better
+    rank = decisions.rank
+    expected_clicks = decisions.expected_clicks
+    check = diagnostics.check
+    calibration = diagnostics.calibration
+    perplexity_by_rank = diagnostics.perplexity_by_rank
+    ndcg = diagnostics.ndcg
+    judgments = judgments.judgments
+    export = export.export
+    click_weights = ranker_data.click_weights
+    ranker_data = ranker_data.ranker_data
+    _repr_html_ = display.html
 
     def update(
         self,
         log: Any,
         *,
         discount: float = 1.0,
+        valid: Any = None,
         seed: int = 0,
         passes: int | None = None,
         device: str = "cpu",
@@ -189,6 +245,8 @@ class Posterior:
         ----------
         discount
             What the old evidence is multiplied by, for logs that drift: 1 keeps it all.
+        valid
+            For `CTR`: rows on which to stop early.
 
         The other options are those of `fit`.
         """
@@ -197,6 +255,7 @@ class Posterior:
                 self.state,
                 log,
                 discount=discount,
+                valid=valid,
                 seed=seed,
                 passes=passes,
                 device=device,

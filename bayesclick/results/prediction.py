@@ -4,22 +4,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from bayesclick.data.log import ClickLog
+from bayesclick.data.numbering import ranges
 from bayesclick.data.pages import Pages, batches
-from bayesclick.data.source import chunks
 from bayesclick.errors import DataError
-from bayesclick.inference.answers import Scene
+from bayesclick.inference.answers import NODE_SHARES, Scene
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.primitives import Answer, run
+from bayesclick.results import logs, summaries
+from bayesclick.results.draws import NUMBERS_AT_ONCE, available, whole_number
 
 _BATCH_RESULTS = 400_000
 
 
 def scene_of(fit: Fit, log: ClickLog, logged: bool) -> Scene:
     """The posterior's view of a log. Ids never seen get codes that last for this view alone."""
-    _, rows = fit.encoder.encode(log, fit.model.features)
+    _, rows = fit.model.encode(fit.encoder, log)
     return Scene(fit.guide, rows.without("satisfied"), logged)
 
 
@@ -33,22 +36,55 @@ def distributions(
 
 def chances(fit: Fit, log: ClickLog, conditional: bool, logged: bool = True) -> np.ndarray:
     """Each result's click chance, in the log's sorted order."""
-    if conditional and log.click is None:
+    return chances_in(fit, scene_of(fit, log, logged), conditional)
+
+
+def chances_in(fit: Fit, scene: Scene, conditional: bool) -> np.ndarray:
+    conditional &= fit.model.coupling in ("page", "counts")  # no other reads the clicks above
+    if conditional and "click" not in scene.rows.columns:
         raise DataError(
             "The log has no click column. Add one, or use predict(..., conditional=False)."
         )
-    scene, result = scene_of(fit, log, logged), np.empty(len(log.rank))
-    for pages, clicks in distributions(fit, scene, scene.means):
-        pages.unpad(clicks.conditional(pages.clicks) if conditional else clicks.mean, result)
-    return result
+    result = np.empty(scene.rows.starts[-1])
+    for pages, clicks, shares in predictive(fit, scene):
+        values = clicks.conditional(pages.clicks) if conditional else clicks.mean
+        pages.unpad(values if shares is None else torch.tensordot(shares, values, 1), result)
+    return result.clip(0, 1, out=result)
+
+
+def predictive(fit: Fit, scene: Scene) -> Iterator[tuple[Pages, Any, torch.Tensor | None]]:
+    """As `distributions`, averaged over the posterior: or to be, along the first dimension."""
+    shares = torch.from_numpy(NODE_SHARES) if fit.model.averaged else None
+    answer, draws = (scene.means, 1) if shares is None else (scene.nodes, len(shares))
+    for pages, clicks in distributions(fit, scene, answer, draws=draws):
+        yield pages, clicks, shares
+
+
+def intervals(fit: Fit, source: Any, level: float, draws: int, seed: int) -> pd.DataFrame:
+    """See `Posterior.predict_interval`."""
+    log, rng = logs.whole(fit.model, source), np.random.default_rng(whole_number("seed", seed, 0))
+    rows = fit.model.encode(fit.encoder, log)[1].without("satisfied")
+    generator, draws = torch.Generator().manual_seed(seed), available(fit.guide, draws)
+    table = np.empty((4, len(log.rank)))
+    by_query = np.argsort(rows.columns["pair"][rows.starts[:-1]])
+    count = min(-(-len(log.rank) * draws // NUMBERS_AT_ONCE), len(log))
+    for which in np.array_split(by_query, count):
+        scene = Scene(fit.guide, rows.take(which), logged=True)
+        values = np.empty((draws, scene.rows.starts[-1]), np.float32)
+        for pages, clicks in distributions(
+            fit, scene, scene.draws(draws, rng), torch.float32, draws
+        ):
+            noisy = fit.model.measures_rates(rows)
+            pages.unpad(clicks.rate(clicks.draw(generator)) if noisy else clicks.mean, values)
+        places = log.source_rows[ranges(rows.starts[which], rows.starts[which + 1])]
+        table[:, places] = list(summaries.of_draws(values.clip(0, 1), level).values())
+    return pd.DataFrame(table.T, columns=["mean", "sd", "lower", "upper"])
 
 
 def predict(fit: Fit, source: Any, conditional: bool, logged: bool) -> np.ndarray:
     """Click chances in input order, a chunk at a time."""
-    if not isinstance(source, ClickLog) and isinstance(source, Iterator | list | tuple):
-        return np.concatenate([[], *(predict(fit, x, conditional, logged) for x in source)])
     result = np.empty(0)
-    for log in chunks(source):
+    for log in fit.model.chunks(source):
         values, rows = chances(fit, log, conditional, logged), log.source_rows
         if not len(result) and log.order is None and rows[-1] == len(rows) - 1:
             result = values

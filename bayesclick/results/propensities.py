@@ -7,6 +7,8 @@ import torch
 from bayesclick.data.numbering import distinct
 from bayesclick.inference.answers import Scene
 from bayesclick.inference.fit import Fit
+from bayesclick.inference.rank_effects import decay
+from bayesclick.inference.team import Team
 from bayesclick.results import summaries
 from bayesclick.results.prediction import distributions
 
@@ -21,14 +23,9 @@ INSEPARABLE = (
 
 
 def slope_sd(fit: Fit) -> float:
-    """How well documents that moved between ranks fix the decay of log examination with log rank.
-
-    Each click on a pair carries as much as the variance of that pair's log rank.
-    """
-    shown, clicks, total, squares = fit.guide.all_pairs().counts
-    variance = squares / shown - (total / shown) ** 2
-    information = (clicks * variance)[variance > 1e-5].sum()
-    return float((information + _PRIOR_SLOPE_SD**-2) ** -0.5)
+    """How well documents that moved between ranks fix the decay of examination with rank."""
+    information = decay(fit.guide.all_pairs().counts, Team()).information
+    return (information + _PRIOR_SLOPE_SD**-2) ** -0.5
 
 
 def separable(fit: Fit) -> bool:

@@ -1,16 +1,18 @@
 """Tables of what all queries share: examination, continuation, and feature weights."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.special import ndtr
 
 from bayesclick.data.rows import Rows
 from bayesclick.errors import DataError
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.guide import Guide
-from bayesclick.inference.terms import BIAS, Feature, Head, Term
+from bayesclick.inference.terms import BIAS, Feature, Head, Matrix, Popularity, Term, Vector
 from bayesclick.results import summaries
 
 DEEPEST_LISTED = 1000
@@ -23,17 +25,20 @@ def listed_ranks(fit: Fit) -> np.ndarray:
     return np.arange(1, min(fit.sample.deepest, DEEPEST_LISTED) + 1)
 
 
-def moments(guide: Guide, design: sparse.csr_array) -> summaries.Moments:
-    """Of `design` [row, weight] times the shared weights."""
+def summary(guide: Guide, design: sparse.csr_array, link: str, level: float) -> summaries.Summary:
+    """Of `design` [row, weight] times the shared weights, through a link."""
+    if guide.samples is not None:
+        draws = (design @ guide.samples.shared.reshape(guide.draws, -1).T).T
+        return summaries.of_draws(ndtr(draws) if link == "probit" else draws, level)
     variance = np.square(design[:, guide.few] @ guide.root).sum(1)
     variance += design[:, guide.independent].power(2) @ guide.variance[guide.independent]
-    return design @ guide.mean, variance
+    return summaries.of_link(link, design @ guide.mean, variance, level)
 
 
 def places(fit: Fit, head: Head) -> tuple[dict[str, np.ndarray], sparse.csr_array]:
     """The ranks and last clicks on which a shared head depends, and its [place, weight] design."""
     reads, ranks = {name for term in head.terms for name in term.reads}, listed_ranks(fit)
-    if reads - {"rank", "last_click"}:
+    if reads - {"rank", "last_click"} or isinstance(head.terms[0], Matrix | Vector):
         raise DataError(f"{head.name!r} depends on features. `weights()` lists their effects.")
     columns = {"rank": ranks} if reads else {}
     if "last_click" in reads:
@@ -47,8 +52,7 @@ def places(fit: Fit, head: Head) -> tuple[dict[str, np.ndarray], sparse.csr_arra
 def head_table(fit: Fit, head: Head, level: float) -> pd.DataFrame:
     """A shared head's value at each place."""
     columns, design = places(fit, head)
-    summarise = summaries.of_chance if head.link == "probit" else summaries.of_score
-    table = pd.DataFrame(columns | summarise(*moments(fit.guide, design), level))
+    table = pd.DataFrame(columns | summary(fit.guide, design, head.link, level))
     if head.certain_at_top:
         table.loc[table["rank"] == 1, ["mean", "sd", "lower", "upper"]] = 1.0, 0.0, 1.0, 1.0
     return table
@@ -66,7 +70,7 @@ def weight_table(fit: Fit, level: float) -> pd.DataFrame:
     parts = [
         pd.DataFrame(
             {"score": head.name, "feature": term.name, "value": pd.Series(labels, dtype=object)}
-            | summaries.of_score(*moments(fit.guide, design), level)
+            | summary(fit.guide, design, "identity", level)
         )
         for head in fit.guide.heads
         for term, labels, design in _effects(fit, head)
@@ -84,7 +88,14 @@ def _effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.
             continue
         members = weights.members(head.table(term))
         design, labels = identity[members], list[object]([""])
-        if isinstance(term, Feature) and term.name in fit.encoder.scalings:
+        if isinstance(term, Matrix):
+            cells = zip(*term.cells(len(members)), strict=True)
+            labels = [f"{row + 1},{column + 1}" for row, column in islice(cells, len(members))]
+        elif isinstance(term, Vector):
+            labels = list(range(len(members)))
+        elif isinstance(term, Popularity):
+            design = design[:1]
+        elif isinstance(term, Feature) and term.name in fit.encoder.scalings:
             seen = 1 + int(fit.guide.exposure[1, members[1]] > 0)
             design, labels = design[:seen], ["per sd", None][:seen]
         elif isinstance(term, Feature):

@@ -21,7 +21,8 @@ from bayesclick.errors import DataError
 from bayesclick.files import replacing
 from bayesclick.inference.evidence import Pairs
 from bayesclick.inference.fit import Fit
-from bayesclick.inference.guide import Guide
+from bayesclick.inference.guide import Guide, Samples
+from bayesclick.inference.parts import PartTerm
 from bayesclick.inference.program import Program
 from bayesclick.inference.weights import Weights
 
@@ -29,33 +30,15 @@ FORMAT_VERSION = 1
 
 Arrays = dict[str, np.ndarray]
 _GUIDE_ARRAYS = ("mean", "variance", "few", "root", "slope", "exposure")
-_GUIDE_NUMBERS = ("exposed", "unseen_rank", "pending")
+_GUIDE_NUMBERS = ("exposed", "unseen_rank", "pending", "anchor")
 _PAIR_ARRAYS = ("keys", "counts", "slope", "own")
 _FIT_FIELDS = ("pages", "impressions", "report", "elbo", "converged")
 
 
 def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | None = None) -> None:
     """Save `fit`. An earlier file at `path` is replaced only once the new one is whole."""
-    guide = fit.guide
-    arrays = {f"shared/{name}": getattr(guide, name) for name in _GUIDE_ARRAYS}
-    arrays |= {
-        "shared/keys": guide.weights.keys,
-        **_pack_sparse("shared/curvature", guide.curvature),
-    }
-    arrays |= _pack_pairs("settled", guide.settled) | _pack_pairs("recent", guide.recent)
-    arrays |= {f"ids/{k}": _pack_ids(v) for k, v in fit.encoder.vocabularies.items()}
-    arrays |= {f"sample/{k}": v for k, v in (fit.sample.lasting() if fit.sample else {}).items()}
-    arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
-    described = {name: getattr(fit, name) for name in _FIT_FIELDS} | {
-        "model": fit.model.describe(),
-        "heads": [head.name for head in guide.heads],
-        "tables": list(guide.weights.terms),
-        "precisions": guide.precisions,
-        **{name: getattr(guide, name) for name in _GUIDE_NUMBERS},
-        "scalings": fit.encoder.scalings,
-        "progress": progress or {},
-    }
-    text = json.dumps(described)
+    described, arrays = pack(fit)
+    text = json.dumps(described | {"progress": progress or {}})
     header = {"bayesclick": str(FORMAT_VERSION), "fit": text, "crc32": _checksum(text, arrays)}
     with replacing(path) as draft:
         draft.touch()
@@ -70,10 +53,46 @@ def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | Non
 def read(path: str | os.PathLike[str], model: Program | None = None) -> tuple[Fit, dict[str, Any]]:
     """The fit saved at `path`, and the progress of the run if the file is a checkpoint."""
     described, arrays = _open(path)
+    return unpack(described, arrays, path, model), described["progress"]
+
+
+def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
+    guide = fit.guide
+    arrays = {f"shared/{name}": getattr(guide, name) for name in _GUIDE_ARRAYS}
+    arrays |= {
+        "shared/keys": guide.weights.keys,
+        **_pack_sparse("shared/curvature", guide.curvature),
+    }
+    arrays |= _pack_pairs("settled", guide.settled) | _pack_pairs("recent", guide.recent)
+    arrays |= {f"ids/{k}": _pack_ids(v) for k, v in fit.encoder.vocabularies.items()}
+    arrays |= {f"sample/{k}": v for k, v in (fit.sample.lasting() if fit.sample else {}).items()}
+    arrays |= {f"model/{name}": values for name, values in fit.model.attachments().items()}
+    for table, part in guide.parts.items():
+        arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
+    if guide.samples is not None:
+        arrays |= {"nuts/shared": guide.samples.shared, "nuts/totals": guide.samples.totals}
+    arrays = {name: np.require(values, requirements="C") for name, values in arrays.items()}
+    described = {name: getattr(fit, name) for name in _FIT_FIELDS} | {
+        "model": fit.model.describe(),
+        "heads": [head.name for head in guide.heads],
+        "tables": list(guide.weights.terms),
+        "precisions": guide.precisions,
+        **{name: getattr(guide, name) for name in _GUIDE_NUMBERS},
+        "scalings": fit.encoder.scalings,
+        "nuts": guide.samples and guide.samples.diagnostics,
+    }
+    return described, arrays
+
+
+def unpack(
+    described: dict[str, Any], arrays: Arrays, path: object, model: Program | None = None
+) -> Fit:
     if model is None:
-        model = Program.described(described["model"], path)
-    elif json.loads(json.dumps(model.describe())) != described["model"]:
-        raise DataError(f"{path} was fitted with {described['model']}, not with {model!r}.")
+        model = Program.described(described["model"], _under("model", arrays), path)
+    else:  # it has the user's own code; whatever a fit settled comes from the file
+        model = model.with_fields_of(described["model"]["settings"])
+        if json.loads(json.dumps(model.describe())) != described["model"]:
+            raise DataError(f"{path} was not fitted with {model!r}. Give the same settings.")
     declared = {head.name: head for head in model.heads(("click", "satisfied"))}
     terms = {head.table(term): term for head in declared.values() for term in head.terms}
     if unknown := set(described["precisions"]) - set(terms):
@@ -86,17 +105,25 @@ def read(path: str | os.PathLike[str], model: Program | None = None) -> tuple[Fi
         _unpack_pairs(_under("settled", arrays), local),
         _unpack_pairs(_under("recent", arrays), local),
         Weights({table: terms[table] for table in described["tables"]}, shared["keys"]),
+        parts={
+            t: term.part(_under(f"parts/{t}", arrays))
+            for t, term in terms.items()
+            if isinstance(term, PartTerm)
+        },
+        samples=described["nuts"]
+        and Samples(**_under("nuts", arrays), diagnostics=described["nuts"]),
         curvature=_unpack_sparse(_under("curvature", shared)),
         **{name: described[name] for name in _GUIDE_NUMBERS},
         **{name: shared[name] for name in _GUIDE_ARRAYS},
     )
+    guide = guide.anchored(*guide.anchor)
     encoder = Encoder(
         {name: _unpack_ids(values) for name, values in _under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
     )
     fields = {name: described[name] for name in _FIT_FIELDS} | {"elbo": tuple(described["elbo"])}
     sample = Rows.from_lasting(_under("sample", arrays))
-    return Fit(model, encoder, guide, sample, **fields), described["progress"]
+    return Fit(model, encoder, guide, sample, **fields)
 
 
 def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:

@@ -37,6 +37,10 @@ def of_chance(mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
     return {"mean": chance, "sd": np.sqrt(spread.clip(0)), **bounds}
 
 
+def of_link(link: str, mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
+    return (of_chance if link == "probit" else of_score)(mean, variance, level)
+
+
 def of_function(
     function: Callable[[Mapping[str, np.ndarray]], np.ndarray],
     scores: Mapping[str, Moments],

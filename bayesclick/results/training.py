@@ -11,19 +11,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from bayesclick.data.log import ClickLog
-from bayesclick.data.source import chunks
+from bayesclick.data.rows import concatenate
 from bayesclick.errors import DataError
+from bayesclick.inference import nuts
 from bayesclick.inference.fit import Fit, learn
-from bayesclick.inference.loop import Work
 from bayesclick.inference.settle import MOST_PASSES
 from bayesclick.inference.shards import joined, own_part
 from bayesclick.inference.team import Distributed, Team
+from bayesclick.inference.work import Work
 from bayesclick.results import storage
+from bayesclick.results.draws import whole_number
+from bayesclick.results.logs import clicked
 
 _QUIET_SECONDS = 2.0
+NUTS_RESULTS = 200_000
 
 
 def train(
@@ -31,6 +35,7 @@ def train(
     source: Any,
     *,
     discount: float = 1.0,
+    valid: Any = None,
     seed: int = 0,
     passes: int | None = None,
     device: str = "cpu",
@@ -40,8 +45,14 @@ def train(
 ) -> Fit:
     """`fit` after it has taken in `source`. The options are those of `Posterior.update`."""
     _check(discount, seed, passes, device)
+    if valid is not None:
+        if not any(head.part_terms and not head.local for head in fit.guide.heads):
+            raise DataError("valid= is for bc.CTR, which stops early. Other models need none.")
+        valid = next(clicked(fit.model, valid))
+    if distributed and (fit.guide.parts or fit.model.coupling in ("rows", "dense")):
+        raise DataError("distributed=True is for click models without factors or a backbone.")
     team = Distributed() if distributed else Team()
-    logs, done, ledger = chunks(source), 0, None
+    logs, done, ledger = fit.model.chunks(source), 0, None
     if checkpoint is not None:
         job = {"seed": seed, "passes": passes, "discount": discount, "from": fit.impressions}
         ledger = _Ledger(Path(checkpoint), job, logs)
@@ -49,24 +60,55 @@ def train(
         logs, discount = ledger.logs, 1.0 if done else discount
 
     before, fit = fit.pages, replace(fit, guide=own_part(fit.guide, team))
-    quiet = not progress or team.rank > 0
-    with tqdm(
-        desc="Fitting", unit=" passes", delay=_QUIET_SECONDS, disable=quiet, leave=False
-    ) as bar:
+    with _bar("Fitting", "passes", progress and not team.rank) as bar:
         work = Work((seed,), passes or MOST_PASSES, device=torch.device(device), team=team)
-        for grown, count in learn(fit, logs, replace(work, tick=bar.update), discount):
+        for grown, count in learn(fit, logs, replace(work, tick=bar.update), discount, valid):
             fit = grown
             bar.set_postfix_str(f"{fit.pages:,} pages", refresh=False)
             if ledger is not None:
-                whole = replace(fit, guide=joined(fit.guide, team))
-                fit = replace(fit, guide=own_part(whole.guide, team))  # as a resumed fit has it
+                merged = replace(fit, guide=joined(fit.guide, team))
+                fit = replace(fit, guide=own_part(merged.guide, team))  # as a resumed fit has it
                 if team.rank == 0:
-                    ledger.write(whole, done + count)
+                    ledger.write(merged, done + count)
     if fit.pages == before and not done:
         raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
     if not fit.converged and passes is None and (not before or fit.pages > before):
         warnings.warn("This posterior did not meet the test of convergence.", stacklevel=3)
     return replace(fit, guide=joined(fit.guide, team))
+
+
+def sample(fit: Fit, source: Any, chains: int, draws: int, warmup: int, **options: Any) -> Fit:
+    """A first fit by NUTS, which starts from the variational one."""
+    chains, draws = whole_number("chains", chains, 1), whole_number("draws", draws, 4)
+    warmup, logs, size = whole_number("warmup", warmup, 1), [], 0
+    if fit.guide.parts:
+        raise DataError("NUTS cannot sample factors or a network. Use the default method.")
+    for log in fit.model.chunks(source):
+        logs.append(log)
+        if (size := size + len(log.rank)) > NUTS_RESULTS:
+            raise DataError(
+                f"NUTS takes up to {NUTS_RESULTS:,} results, and this log has more. "
+                "Use the default method, or a part of the log."
+            )
+    fit = train(fit, logs, **options)
+    rows = concatenate([fit.model.encode(fit.encoder, log)[1] for log in logs])
+    rows = fit.guide.completed(rows, learning=False)
+    with _bar("NUTS", "draws", options["progress"], chains * (warmup + draws)) as bar:
+        guide = nuts.sample(
+            fit.guide, fit.model, rows, chains, draws, warmup, options["seed"], bar.update
+        )
+    return replace(fit, guide=guide)
+
+
+def _bar(title: str, unit: str, shown: bool, total: int | None = None) -> tqdm:
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=f" {unit}",
+        delay=_QUIET_SECONDS,
+        disable=not shown,
+        leave=False,
+    )
 
 
 def _check(discount: float, seed: int, passes: int | None, device: str) -> None:

@@ -1,0 +1,55 @@
+"""How alike the results of a page are."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bayesclick.data.columns import find, listed
+from bayesclick.data.log import ClickLog
+from bayesclick.errors import DataError
+
+# Scripts that are written without spaces give a token a character.
+_TOKEN = re.compile(
+    r"[\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f]|[^\W\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f]+"
+)
+
+
+def similarity_to_others(log: ClickLog, text: str, vectors: Sequence[str]) -> np.ndarray:
+    """Each result's cosine with the others on its page, summed: of `vectors`, or else of words."""
+    matrix = _vectors(log, vectors) if vectors else _words(_column(log, text))
+    lengths = np.sqrt(matrix.power(2).sum(1))
+    unit = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ matrix
+    pages = sparse.csr_array((np.ones(len(lengths)), np.arange(len(lengths)), log.starts))
+    return unit.multiply(pages.T @ (pages @ unit)).sum(1) - (lengths > 0)
+
+
+def _column(log: ClickLog, name: str) -> pd.Series:
+    if (found := find(name, list(log.features))) is None:
+        raise DataError(
+            f"Similarity needs the column {name!r}; name yours with text= or vectors=. "
+            f"The features are: {listed(list(log.features))}."
+        )
+    return log.features[found]
+
+
+def _words(texts: pd.Series) -> sparse.csr_array:
+    codes, distinct = pd.factorize(texts)
+    tokens = [sorted(set(_TOKEN.findall(str(text).casefold()))) for text in distinct] + [[]]
+    words, vocabulary = pd.factorize(np.array([word for each in tokens for word in each], object))
+    cells = np.ones(len(words)), words, np.cumsum([0, *map(len, tokens)])
+    return sparse.csr_array(cells, (len(tokens), len(vocabulary) + 1))[codes]
+
+
+def _vectors(log: ClickLog, columns: Sequence[str]) -> sparse.csr_array:
+    parts = [_column(log, name).tolist() for name in columns]
+    problem = f"{list(columns)} must hold finite numbers, or vectors of one length, in every row."
+    try:
+        values = np.column_stack([np.array(part, float) for part in parts])
+    except (TypeError, ValueError):
+        raise DataError(problem) from None
+    if not np.isfinite(values).all():
+        raise DataError(problem)
+    return sparse.csr_array(values)

@@ -1,0 +1,112 @@
+"""Taking turns: the Gaussian weights settle, then each part learns from what they leave."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesclick.data.pages import Pages
+from bayesclick.data.rows import Rows
+from bayesclick.inference.parts import Examples, Lesson, Loss, Part
+from bayesclick.inference.primitives import compose, link, run
+from bayesclick.inference.settle import Settled, Settler, State
+from bayesclick.inference.terms import Head, Term
+from bayesclick.inference.work import Work
+
+_MOST_TURNS = 25
+_SETTLED = 0.03  # a part's typical change, in units of its targets' noise
+_HELD_OUT_ONE_IN = 10
+_ROUGH = 5  # how much sooner the weights stop while the parts are still moving
+
+
+def settle_with_parts(
+    settler: Settler, state: State, rows: Rows, work: Work, rng: np.random.Generator
+) -> tuple[Settled, Settler]:
+    """The end of the turns, and the settler whose unknowns hold the parts that it ended with."""
+    heads = [(head, term) for head in settler.unknowns.heads for term in head.part_terms]
+    elbo: list[float] = []
+    for turn in range(min(_MOST_TURNS, work.passes) if heads else 0):
+        settled = settler.run(state, work.passes, work.tolerance * _ROUGH, work.tick)
+        state, change, elbo = settled.state, 0.0, elbo + settled.elbo
+        for head, term in heads:
+            if head.local:
+                settler, state, moved = _teach_by_pairs(settler, state, head, term, work, rng)
+                change = max(change, moved)
+            elif not turn:  # it trains on the likelihood itself, to the end
+                settler = _teach_by_rows(settler, state, head, term, rows, work, rng)
+        if change < _SETTLED:
+            break
+    settled = settler.run(state, work.passes, work.tolerance, work.tick)
+    return settled._replace(elbo=elbo + settled.elbo), settler
+
+
+def _with_part(settler: Settler, table: str, part: Part) -> Settler:
+    unknowns = replace(settler.unknowns, parts=settler.unknowns.parts | {table: part})
+    return Settler(settler.sweep.of(unknowns), settler.old, bool(settler.learned))
+
+
+def _teach_by_pairs(
+    settler: Settler, state: State, head: Head, term: Term, work: Work, rng: np.random.Generator
+) -> tuple[Settler, State, float]:
+    """Fit a part to what each pair's evidence asks of its prior mean."""
+    unknowns, table = settler.unknowns, head.table(term)
+    k, rows, part = unknowns.local_heads.index(head), unknowns.pairs.rows, unknowns.parts[table]
+    tier, (totals, shared) = (
+        unknowns.tiers(state.own, state.precisions)[k],
+        unknowns.split(state.point),
+    )
+    weight = (tier.evidence * tier.follows).clip(1e-9)
+    before = part.at(rows)[0]
+    target = before + tier.pull(totals[k] - unknowns.centre(k, shared)) / weight
+    wanted, weights = (
+        torch.tensor(x, dtype=torch.float32, device=work.device) for x in (target, weight)
+    )
+
+    def loss(which: np.ndarray, values: Tensor) -> Tensor:
+        return (weights[which] * (values - wanted[which]).square()).mean() / 2
+
+    # By the key, so that a pair held out once is held out in every turn and update.
+    held_out = (rows.keys * 0x2545F4914F6CDD1D >> 40) % _HELD_OUT_ONE_IN == 0
+    lesson = Lesson(Examples(rows, loss), held_out, rng, work.device, work.tick, target, weight)
+    part = part.taught(lesson)
+    change, point = part.at(rows)[0] - before, state.point.copy()
+    unknowns.split(point)[0][k] += tier.follows * change
+    moved = float(np.mean(weight * change**2) ** 0.5)
+    return _with_part(settler, table, part), replace(state, point=point), moved
+
+
+def _teach_by_rows(
+    settler: Settler,
+    state: State,
+    head: Head,
+    term: Term,
+    rows: Rows,
+    work: Work,
+    rng: np.random.Generator,
+) -> Settler:
+    """Fit a part through the program's own likelihood, with every weight at its mean."""
+    unknowns, model = settler.unknowns, settler.sweep.model
+    shared = torch.tensor(unknowns.split(state.point)[1], dtype=torch.float32, device=work.device)
+
+    def loss_on(rows: Rows) -> Loss:
+        tables = {
+            h.name: unknowns.weights.tables(h, h.direct_terms, rows, shared) for h in unknowns.heads
+        }
+
+        def loss(which: np.ndarray, values: Tensor) -> Tensor:
+            def answer(asked: Head, pages: Pages) -> Tensor:
+                added = values[:, None] if asked.name == head.name else 0
+                return compose(tables[asked.name], pages, lambda x: link(asked, x + added))  # type: ignore[return-value]
+
+            sites = run(model, Pages(rows, which, device=work.device), answer).values()
+            return -torch.stack([s.distribution.log_prob(s.value).mean() for s in sites]).sum()
+
+        return loss
+
+    held_out: Examples | np.ndarray = rng.permutation(len(rows)) < len(rows) // _HELD_OUT_ONE_IN
+    if work.valid is not None:
+        valid = model.usable(work.valid)[0]
+        held_out = Examples(valid, loss_on(valid))
+    lesson = Lesson(Examples(rows, loss_on(rows)), held_out, rng, work.device, work.tick)
+    return _with_part(settler, head.table(term), unknowns.parts[head.table(term)].taught(lesson))

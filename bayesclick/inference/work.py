@@ -1,0 +1,23 @@
+"""The options of one run of the loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from bayesclick.data.rows import Rows
+from bayesclick.inference.settle import MOST_PASSES, TOLERANCE
+from bayesclick.inference.team import Team
+
+
+@dataclass(frozen=True)
+class Work:
+    """`tick` is called after each pass. `valid` holds rows on which a network stops early."""
+
+    seed: tuple[int, ...] = (0,)
+    passes: int = MOST_PASSES
+    tolerance: float = TOLERANCE
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    team: Team = field(default_factory=Team)
+    tick: Callable[[], object] = lambda: None
+    valid: Rows | None = None
