@@ -12,6 +12,7 @@ import click
 
 import bayesclick as bc
 from bayesclick.cli import options
+from bayesclick.cli.models import load
 from bayesclick.cli.outputs import check_outputs, name_of
 from bayesclick.cli.printing import counted, in_command_terms, report_lines, show, tracked
 
@@ -61,7 +62,7 @@ def predict(
     if clip is not None and not weights:
         raise click.UsageError("--clip limits the weights. Add --weights.")
     output = _checked_table(output or f"{name_of(log.path)}.predictions.csv", log, posterior)
-    post, report = bc.load(posterior), Counter[str]()
+    post, report = load(posterior), Counter[str]()
 
     def predicted(chunk: "bc.ClickLog") -> "pd.DataFrame":
         rows, alone = np.sort(chunk.source_rows), chunk.placed(0)
@@ -95,7 +96,7 @@ def simulate(
 ) -> None:
     """Write the rankings in LOG with simulated clicks, in place of any that it has."""
     output = _checked_table(output or f"{name_of(log.path)}.simulated.csv", log, posterior)
-    post, seeds = bc.load(posterior), count(seed, _SEED_STEP)
+    post, seeds = load(posterior), count(seed, _SEED_STEP)
 
     def simulated(chunk: "bc.ClickLog") -> "pd.DataFrame":
         return post.simulate(chunk, seed=next(seeds), hidden=hidden).to_pandas()
@@ -201,7 +202,7 @@ def export(
     check_outputs([output, beside], None, *filter(None, [posterior, chosen.get("request")]))
     if "request" in chosen:
         chosen["request"] = _json_in(chosen["request"])
-    written = bc.load(posterior).export(output, format, **chosen)
+    written = load(posterior).export(output, format, **chosen)
     show(asdict(written), map(in_command_terms, repr(written).split("\n")), as_json)
 
 

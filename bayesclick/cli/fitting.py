@@ -7,7 +7,7 @@ import click
 
 import bayesclick as bc
 from bayesclick.cli import options
-from bayesclick.cli.models import model_options, models_named
+from bayesclick.cli.models import load, model_options, models_named
 from bayesclick.cli.outputs import POSTERIOR, check_outputs, name_of
 from bayesclick.cli.printing import counted, distributed, leads, report_lines, show, table_lines
 from bayesclick.errors import DataError
@@ -44,11 +44,11 @@ def demo(output: str | None, as_json: bool, quiet: bool) -> None:
     from bayesclick.results.export.tables import write_table
 
     check_outputs([output])
-    log = bc.example_log()
+    model, log = models_named(["dbn"], {})["dbn"], bc.example_log()
     if output:
         write_table([log.to_pandas()], output)
     train, test = log.split(0.25)
-    post = bc.DBN().fit(train, progress=not quiet)
+    post = model.fit(train, progress=not quiet)
     facts, lines = _summary(post, post.relevance())
     scores = post.score(test)
     lines += [
@@ -63,10 +63,16 @@ def demo(output: str | None, as_json: bool, quiet: bool) -> None:
 
 @click.command(cls=options.Command, short_help="Fit a model; write its posterior and relevance.")
 @click.option("-m", "--model", type=options.MODEL, default="dbn", help="Default: dbn.")
+@click.option(
+    "--method",
+    type=click.Choice(["svi", "nuts"], case_sensitive=False),
+    default="svi",
+    help="Default: svi. nuts is exact and slow, for small logs.",
+)
 @model_options
 @_training
 @options.reads_log
-def fit(log: "Scan", model: str, settings: dict[str, Any], **run: Any) -> None:
+def fit(log: "Scan", model: str, method: str, settings: dict[str, Any], **run: Any) -> None:
     """Fit a model to LOG, and write its posterior and its table of relevance.
 
     LOG is a file, a folder, or a pattern in quotes, and may be larger than memory. Under torchrun,
@@ -74,7 +80,8 @@ def fit(log: "Scan", model: str, settings: dict[str, Any], **run: Any) -> None:
     """
     files = _files(log, run)
     program = models_named([model], settings)[model]
-    _finish(program.fit(options.lean(log, program), **_loop_options(run)), files, run["as_json"])
+    post = program.fit(options.lean(log, program), method=method, **_loop_options(run))
+    _finish(post, files, run["as_json"])
 
 
 @click.command(cls=options.Command, short_help="Add a new log to a saved posterior.")
@@ -90,7 +97,7 @@ def update(posterior: str, log: "Scan", discount: float, **run: Any) -> None:
     A posterior does not keep the options for reading a log: give them again.
     """
     files = _files(log, run, posterior)
-    post = bc.load(posterior)
+    post = load(posterior)
     post = post.update(options.lean(log, post.model), discount=discount, **_loop_options(run))
     _finish(post, files, run["as_json"])
 
@@ -135,7 +142,7 @@ def compare(
     if posteriors and (models or settings or holdout is not None):
         raise DataError("Give saved posteriors, or options for models to fit, but not both.")
     if posteriors:
-        fitted, test = {path: bc.load(path) for path in posteriors}, log.read()
+        fitted, test = {path: load(path) for path in posteriors}, log.read()
     else:
         programs = models_named(models or options.MODELS, settings)
         train, test = log.read().split(0.25 if holdout is None else holdout)

@@ -1,7 +1,9 @@
-"""Making models from a command's options."""
+"""Making models from a command's options, and loading fitted ones."""
 
+import gc
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import cache, wraps
+from importlib import import_module
 from typing import Any
 
 import click
@@ -11,6 +13,26 @@ from bayesclick.cli import options
 from bayesclick.errors import DataError
 
 _OF_THE_GCM = ("user", "doc")
+
+
+@cache
+def _import_models() -> None:
+    """Import torch out of the collector's sight, which saves a quarter of a short command."""
+    gc.disable()
+    try:
+        import_module("bayesclick.models")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def load(path: str) -> "bc.Posterior":
+    """A saved posterior of a click model."""
+    _import_models()
+    post = bc.load(path)
+    if not isinstance(post.model, bc.ClickModel):
+        raise DataError(f"{path} holds {post.model!r}, not a click model. Use it from Python.")
+    return post
 
 
 def _assignments(_: Any, __: Any, values: tuple[str, ...]) -> dict[str, Any] | None:
@@ -59,6 +81,7 @@ def models_named(names: Iterable[str], settings: dict[str, Any]) -> dict[str, "b
     common = {name: value for name, value in settings.items() if name not in _OF_THE_GCM}
     if common != settings and "gcm" not in names:
         raise DataError("Only the GCM takes features. Add --model gcm.")
+    _import_models()
     classes = {name.lower(): name for name in dir(bc)}
     return {
         name: getattr(bc, classes[name])(**(settings if name == "gcm" else common))

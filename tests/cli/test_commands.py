@@ -216,6 +216,11 @@ def test_events_go_to_judgments_in_two_commands():
     assert Path("events.quepid.csv").read_text().startswith("query,docid,rating\nall,b,3\n")
 
 
+def test_the_method_reaches_the_library(log, monkeypatch):
+    monkeypatch.setattr("bayesclick.results.training.NUTS_RESULTS", 100)
+    assert "NUTS takes up to 100 results" in failure("fit", log, "--method", "nuts")
+
+
 def test_a_logs_text_stays_text():
     Path("log.csv").write_text("page,query,doc,click\n1,=1+1,a\x1b[2J,1\n1,=1+1,b,0\n")
     assert "a\\x1b[2J" in run("fit", "log.csv", "-m", "pbm").stdout
@@ -260,6 +265,7 @@ def test_an_input_is_never_overwritten(saved, arguments):
         ("fit log.csv -m gcm --user-features device", 1, "needs the feature column 'device'"),
         ("fit log.csv --application shop", 1, "does not apply"),
         ("fit log.csv --device abacus", 1, "Use --device 'cpu'"),
+        ("fit log.csv --seed -1", 1, "seed must be"),
         ("fit log.csv --fix gamma", 2, "NAME=NUMBER"),
         ("fit log.csv --model nope", 2, "'nope' is not one of"),
         ("fit log.csv bad.csv", 2, "a pattern in quotes"),
