@@ -15,11 +15,11 @@ from bayesclick.data.rows import Rows, docs_of, queries_of
 from bayesclick.inference.answers import Scene
 from bayesclick.inference.belief import Belief
 from bayesclick.inference.fit import Fit
-from bayesclick.inference.terms import Feature
+from bayesclick.inference.terms import Feature, Matrix, Vector
 from bayesclick.results import arviz_lines, logs, pair_tables, shared_tables
-from bayesclick.results.draws import chains_of, groups, pair_chances, pair_values, whole_number
+from bayesclick.results.draws import groups, pair_values, whole_number
 from bayesclick.results.page_scores import log_likelihood
-from bayesclick.results.prediction import distributions
+from bayesclick.results.prediction import distributions, scene_of
 from bayesclick.results.simulation import generator_from
 
 if TYPE_CHECKING:
@@ -57,9 +57,8 @@ def to_arviz(
         Beyond these, the most-shown pairs are kept, and a random sample of the pages, which is the
         same for every model. A warning gives the counts, and so do each group's `attrs`.
     """
-    fit, chains = post.state, chains_of(post.state.guide) or _CHAINS
-    draws = -(-whole_number("draws", draws, 2) // chains) * chains
-    draws = getattr(fit.guide, "draws", draws) if chains_of(fit.guide) else draws
+    fit, chains = post.state, post.state.guide.chains or _CHAINS
+    draws = fit.guide.draws or -(-whole_number("draws", draws, 2) // chains) * chains
     layout = _Layout(fit)
     keys = layout.choose_pairs(query, whole_number("max_pairs", max_pairs, 1))
     layout.list_shared()
@@ -68,7 +67,7 @@ def to_arviz(
     else:
         log, pages = logs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
         layout.list_pages(log, pages)
-        scene = Scene(fit.guide, _with_pairs(fit, log, keys), logged=True)
+        scene = _scene_with(fit, log, keys)
         belief = scene.belief
 
     parts = []
@@ -88,7 +87,8 @@ def to_arviz(
         data["constant_data"] = layout.ids
     if layout.cuts:
         warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=2)
-    attrs = {"inference_library": "bayesclick", "model": repr(fit.model)}
+    attrs: dict[str, Any] = {"inference_library": "bayesclick", "model": repr(fit.model)}
+    attrs |= {} if fit.guide.samples is None else fit.guide.samples.diagnostics
     return arviz_lines.container(data, layout.labels, attrs | {"kept": "; ".join(layout.cuts)})
 
 
@@ -97,12 +97,13 @@ def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
     return values.reshape(chains, -1, *values.shape[1:])
 
 
-def _with_pairs(fit: Fit, log: ClickLog, keys: np.ndarray) -> Rows:
-    """The log's rows, knowing of some more pairs, so that one draw serves both."""
-    rows = fit.encoder.encode(log, fit.model.features)[1].without("satisfied")
-    both = np.union1d(rows.keys, keys)
-    pair = np.searchsorted(both, rows.keys).astype(np.int32)[rows.columns["pair"]]
-    return Rows.of_pairs(rows.starts, rows.columns | {"pair": pair}, rows.levels | {"pair": both})
+def _scene_with(fit: Fit, log: ClickLog, keys: np.ndarray) -> Scene:
+    """The log's scene, knowing of some more pairs, so that one draw serves both."""
+    scene = scene_of(fit, log, logged=True)
+    pairs = fit.guide.pairs_near(keys).overridden_by(scene.belief.pairs)
+    scene.belief = Belief(scene.guide, pairs)
+    scene.places = np.searchsorted(pairs.keys, scene.rows.keys)
+    return scene
 
 
 def _of_pages(fit: Fit, scene: Scene, count: int, key: list[int]) -> dict[str, Any]:
@@ -175,7 +176,8 @@ class _Layout:
     def list_shared(self) -> None:
         names, designs = [], []
         for head in self.fit.guide.heads:
-            if any(isinstance(term, Feature) for term in head.direct_terms):
+            listed = any(isinstance(term, Feature | Matrix | Vector) for term in head.direct_terms)
+            if listed or (head.part_terms and not head.local):
                 for term, values, design in shared_tables._effects(self.fit, head):
                     if len(values) > _MOST_WEIGHTS:
                         self.cuts.append(f"none of {head.table(term)}'s {len(values):,} weights")
@@ -224,11 +226,15 @@ class _Layout:
     ) -> dict[str, Any]:
         """The same draws as `Scene.draws` makes from this `key`."""
         shared, totals = belief.draw(count, np.random.default_rng(key))
-        chances = pair_chances(belief, shared, totals, np.searchsorted(belief.pairs.keys, keys))
+        chances = pair_tables.pair_chances(
+            belief, shared, totals, np.searchsorted(belief.pairs.keys, keys)
+        )
         variables: dict[str, Any] = {}
-        if names := tuple(name for name in self.fit.model.relevance_from if name in chances):
+        links = {head.name: head.link for head in self.fit.guide.heads if head.local}
+        if names := tuple(x for x in self.fit.model.relevance_from if links.get(x) == "probit"):
             variables["relevance"] = ("pair",), pair_values(self.fit, names, chances)
-        variables |= {name: (("pair",), values) for name, values in chances.items()}
+        for name, values in chances.items():
+            variables[name if links[name] == "probit" else f"{name}_score"] = ("pair",), values
         for name, (dims, design, is_chance) in self.shared.items():
             values = (design @ shared[:, : design.shape[1]].T).T
             values = ndtr(values) if is_chance else values

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from bayesclick.data.log import ClickLog
 from bayesclick.data.numbering import distinct
-from bayesclick.data.rows import queries_of
+from bayesclick.data.rows import Rows, queries_of
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
 from bayesclick.results import arviz_lines, logs, page_scores
@@ -63,17 +64,18 @@ def compare(
     scorer = page_scores.held_out if method == "held_out" else page_scores.left_out
     parts: dict[Any, list[Scores]] = {name: [] for name in posteriors}
     known, seen, seed = Vocabulary(), [], whole_number("seed", seed, 0)
-    for chunk in logs.clicked(next(iter(posteriors.values())).model, log):
-        for name, post in posteriors.items():
-            try:
-                parts[name].append(scorer(post.state, chunk, seed))
-            except DataError as error:
-                raise DataError(f"{name!r} cannot be scored on this log. {error}") from error
+    model = next(iter(posteriors.values())).model
+    for chunk in logs.clicked(model, log):
+        encoded = _encoded(posteriors, chunk)
+        for name, rows in encoded.items():
+            parts[name].append(scorer(posteriors[name].state, rows, seed))
+        outcomes = rows.columns["click"]
         known, codes = known.extend(chunk.query.values)
         seen.append({"query": codes[chunk.query.codes], "length": np.diff(chunk.starts)})
-        seen[-1]["clicks"] = np.add.reduceat(np.asarray(chunk.click), chunk.starts[:-1], 0, float)
+        seen[-1]["clicks"] = np.add.reduceat(outcomes, chunk.starts[:-1], 0, float)
         if baseline:
-            seen[-1] |= {"rank": chunk.rank, "click": np.asarray(chunk.click)}
+            logs.refuse_rates(model, chunk, "The baseline")
+            seen[-1] |= {"rank": chunk.rank, "click": outcomes}
     pages, scores = _joined(seen), {name: _joined(part) for name, part in parts.items()}
     _check_pages(posteriors, pages, method)
     _warn_of_doubts(scores)
@@ -92,11 +94,31 @@ def _check(posteriors: Any, method: str, baseline: bool) -> None:
         raise DataError(f"method must be 'held_out' or 'loo', not {method!r}.")
     if baseline and BASELINE in posteriors:
         raise DataError(f"The baseline is called {BASELINE!r}. Give your posterior another name.")
-    if len({getattr(type(post.model), "chunks", None) for post in posteriors.values()}) > 1:
+    if len({type(post.model).chunks for post in posteriors.values()}) > 1:
         raise DataError(
             f"{list(posteriors)} do not all take the same kind of log, so they cannot be scored "
             "on the same pages. Compare each kind apart."
         )
+
+
+def _encoded(posteriors: Mapping[Any, Posterior], log: ClickLog) -> dict[Any, Rows]:
+    """The log as each posterior reads it. All must find the same outcomes there."""
+    encoded, kinds = {}, set()
+    for name, post in posteriors.items():
+        try:
+            rows = post.model.encode(post.state.encoder, log)[1].without("satisfied")
+            if "click" not in rows.columns:
+                raise DataError(post.model.no_outcome)
+        except DataError as error:
+            raise DataError(f"{name!r} cannot be scored on this log. {error}") from error
+        encoded[name] = rows
+        kinds.add((post.model.measures_rates(rows), float(rows.columns["click"].sum())))
+    if len(kinds) > 1:
+        raise DataError(
+            f"{list(posteriors)} do not all predict the same outcome, so their likelihoods cannot "
+            "be compared. Compare the `rmse` from each one's score."
+        )
+    return encoded
 
 
 def _check_pages(posteriors: Mapping[Any, Posterior], pages: Scores, method: str) -> None:

@@ -1,7 +1,7 @@
 """Questions that only a posterior answers. All use joint draws, so that shared weights cancel."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayesclick.data.encoder import last_values
 from bayesclick.data.numbering import run_starts
 from bayesclick.data.rows import Rows, concatenate, docs_of, pair_keys, queries_of
 from bayesclick.data.vocabulary import as_ids
@@ -20,15 +21,18 @@ from bayesclick.results.draws import (
     available,
     belief_about,
     groups,
-    pair_chances,
     pair_scores,
     pair_values,
+    shuffled,
     whole_number,
 )
 from bayesclick.results.prediction import distributions
+from bayesclick.results.simulation import CLICK_MODELS
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
+
+Traits = Mapping[str, np.ndarray]
 
 _BLOCK_PAIRS = 8192
 _THOMPSON_DRAWS = 1024  # a query with more pages than this uses its draws again
@@ -58,7 +62,7 @@ def chance_better(
     keys, places = np.unique(
         pair_keys(queries, _codes(fit, "doc", [doc, other])), return_inverse=True
     )
-    first, second = _draws(fit, keys, names, available(fit.guide, draws), seed)[:, places].T
+    first, second = _draws(fit, keys, {}, names, available(fit.guide, draws), seed)[:, places].T
     return _share_won(first - second)
 
 
@@ -73,13 +77,15 @@ def _codes(fit: Fit, name: str, ids: list[object]) -> np.ndarray:
     return fit.encoder.vocabularies[name].extend(encoded.dictionary)[1][encoded.indices.to_numpy()]
 
 
-def _draws(fit: Fit, keys: np.ndarray, names: tuple[str, ...], draws: int, seed: int) -> np.ndarray:
+def _draws(
+    fit: Fit, keys: np.ndarray, traits: Traits, names: tuple[str, ...], draws: int, seed: int
+) -> np.ndarray:
     """[draw, key]: of relevance, or of one chance."""
-    belief, values = belief_about(fit, keys), np.empty((draws, len(keys)))
+    belief, values = belief_about(fit, keys, traits), np.empty((draws, len(keys)))
     places = np.searchsorted(belief.pairs.keys, keys)
     for which, count, key in groups(belief, draws, seed):
         drawn = belief.draw(count, np.random.default_rng(key))
-        values[which] = pair_values(fit, names, pair_chances(belief, *drawn, places))
+        values[which] = pair_values(fit, names, pair_tables.pair_chances(belief, *drawn, places))
     return values
 
 
@@ -124,11 +130,12 @@ def rank(
         rows, table = _known_pairs(fit, query)
     else:
         log = logs.whole(fit.model, log).take(slice(None))  # its table is now in sorted order
-        rows, table = fit.encoder.encode(log)[1], log.to_pandas()
+        traits = tuple(name for name in fit.guide.trait_names if name in log.features)
+        rows, table = fit.encoder.encode(log, traits)[1], log.to_pandas()
     if by == "thompson":
-        score = _thompson(fit, rows, names, whole_number("seed", seed, 0))
+        score = _thompson(shuffled(fit, whole_number("seed", seed, 0)), rows, names, seed)
     else:
-        parts = [_summary(fit, rows.keys[block], names, level)[by] for block in _blocks(rows.keys)]
+        parts = [_summary(fit, keys, traits, names, level)[by] for _, keys, traits in _blocks(rows)]
         score = np.concatenate(parts)[rows.columns["pair"]]
     order = np.lexsort((-score, logs.page_of_rows(rows)))
     moved = table.drop(columns=["click", "satisfied"], errors="ignore").take(order)
@@ -156,22 +163,21 @@ def _known_pairs(fit: Fit, query: object) -> tuple[Rows, pd.DataFrame]:
     return Rows.of_pairs(starts, {"pair": pair}, {"pair": keys}), pd.DataFrame(table)
 
 
-def _blocks(keys: np.ndarray) -> Iterator[slice]:
-    """Runs of whole queries."""
-    starts = run_starts(queries_of(keys))
-    bounds = np.r_[starts[run_starts(starts // _BLOCK_PAIRS)], len(keys)]
-    return map(slice, bounds[:-1], bounds[1:])
+def _blocks(rows: Rows) -> Iterator[tuple[slice, np.ndarray, Traits]]:
+    """Runs of whole queries among the rows' pairs, with their keys and features."""
+    starts = run_starts(queries_of(rows.keys))
+    bounds = np.r_[starts[run_starts(starts // _BLOCK_PAIRS)], len(rows.keys)]
+    traits = last_values(rows, tuple(rows.columns.keys() - {"pair", "rank", "click", "satisfied"}))
+    for block in map(slice, bounds[:-1], bounds[1:]):
+        yield block, rows.keys[block], {name: values[block] for name, values in traits.items()}
 
 
-def _summary(fit: Fit, keys: np.ndarray, names: tuple[str, ...], level: float) -> summaries.Summary:
-    belief = belief_about(fit, keys)
-    places = np.searchsorted(belief.pairs.keys, keys)
-    scores = {name: pair_tables._moments(belief, fit.guide.head(name)) for name in names}
-    if len(names) == 1:
-        summary = summaries.of_chance(*scores[names[0]], level)
-    else:
-        summary = summaries.of_function(fit.model.relevance, scores, level)
-    return {name: values[places] for name, values in summary.items()}
+def _summary(
+    fit: Fit, keys: np.ndarray, traits: Traits, names: tuple[str, ...], level: float
+) -> summaries.Summary:
+    belief, heads = belief_about(fit, keys, traits), [fit.guide.head(name) for name in names]
+    summary = pair_tables._summary(belief, heads, fit.model.relevance, level)
+    return {name: x[np.searchsorted(belief.pairs.keys, keys)] for name, x in summary.items()}
 
 
 def _thompson(fit: Fit, rows: Rows, names: tuple[str, ...], seed: int) -> np.ndarray:
@@ -181,10 +187,10 @@ def _thompson(fit: Fit, rows: Rows, names: tuple[str, ...], seed: int) -> np.nda
     turn = np.repeat(queries.groupby(queries).cumcount().to_numpy(), np.diff(rows.starts))
     order, score = np.argsort(pair), np.empty(len(pair))
     ordered = pair[order]
-    for block in _blocks(rows.keys):
+    for block, keys, traits in _blocks(rows):
         inside = order[slice(*np.searchsorted(ordered, [block.start, block.stop]))]
         count = available(fit.guide, int(np.clip(turn[inside].max() + 1, 2, _THOMPSON_DRAWS)))
-        values = _draws(fit, rows.keys[block], names, count, int(rng.integers(2**62)))
+        values = _draws(fit, keys, traits, names, count, int(rng.integers(2**62)))
         score[inside] = values[turn[inside] % count, pair[inside] - block.start]
     return score
 
@@ -213,13 +219,15 @@ def expected_clicks(
     The rows `proposed`, `logged` and `difference`, with `mean, sd, lower, upper`. The column
     `chance_best` is how likely each of the two is to get more clicks than the other.
     """
-    fit, features = post.state, post.model.features
+    fit = post.state
     summaries.half_width(level)
-    encoder, proposed = fit.encoder.encode(logs.whole(fit.model, rankings), features)
+    encoder, proposed = fit.model.encode(fit.encoder, logs.whole(fit.model, rankings))
+    if logged is None and fit.model.coupling not in CLICK_MODELS:
+        raise DataError(f"{fit.model!r} keeps no usual ranks. Give the logged rankings too.")
     if logged is None:
         other = _in_usual_order(fit, proposed)
     else:
-        other = encoder.encode(logs.whole(fit.model, logged), features)[1]
+        other = fit.model.encode(encoder, logs.whole(fit.model, logged))[1]
     both = concatenate([rows.without("click", "satisfied") for rows in (proposed, other)])
     scene, draws = Scene(fit.guide, both, logged=False), available(fit.guide, draws)
     totals = np.zeros((draws, 2))
@@ -231,7 +239,7 @@ def expected_clicks(
     totals /= len(proposed), len(other)
     gain = totals[:, 0] - totals[:, 1]
     wins = _share_won(gain.round(6))
-    if any(head.local for head in fit.guide.heads) and not propensities.separable(fit):
+    if fit.model.coupling in CLICK_MODELS and not propensities.separable(fit):
         warnings.warn(propensities.INSEPARABLE, stacklevel=2)
     table = summaries.of_draws(np.c_[totals, gain], level) | {
         "chance_best": [wins, 1 - wins, np.nan]

@@ -48,6 +48,7 @@ def check(
     fit, draws = post.state, available(post.state.guide, draws)
     summaries.half_width(level)
     log, _ = logs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
+    logs.refuse_rates(fit.model, log, "check")
     scene = scene_of(fit, log, logged=True)
     clicks = np.empty((1 + draws, len(log.rank)), bool)
     clicks[0], replicas = log.click, clicks[1:]
@@ -99,6 +100,7 @@ def calibration(
     tail, bins = ndtr(-summaries.half_width(level)), whole_number("bins", bins, 1)
     fine = np.zeros((3, _FINE_BINS))
     for chunk in logs.clicked(post.model, log):
+        logs.refuse_rates(post.model, chunk, "calibration")
         predicted = chances(post.state, chunk, conditional)
         odds = logit(predicted.clip(FLOOR, 1 - FLOOR)) / -np.log(FLOOR / 2)
         place = ((odds + 1) * (_FINE_BINS / 2)).astype(np.intp)
@@ -128,5 +130,6 @@ def perplexity_by_rank(post: "Posterior", log: Any, *, conditional: bool = True)
     """
     tally = Tally()
     for chunk in logs.clicked(post.model, log):
+        logs.refuse_rates(post.model, chunk, "Perplexity")
         tally.add(chunk, chances(post.state, chunk, conditional))
     return tally.perplexity_by_rank()

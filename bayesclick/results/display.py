@@ -8,7 +8,6 @@ import pandas as pd
 
 from bayesclick.data.rows import queries_of
 from bayesclick.inference.fit import Fit
-from bayesclick.results.draws import chains_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -18,7 +17,7 @@ _ROWS = 5
 
 def html(post: "Posterior") -> str:
     """What was fitted, any notes, the shared chances, and the busiest query's best documents."""
-    fit, chains = post.state, chains_of(post.state.guide)
+    fit, chains = post.state, post.state.guide.chains
     method = f"NUTS, {chains} chains" if chains else "natural-gradient SVI"
     parts = [
         f"<p><b>Posterior</b> of <code>{escape(repr(fit.model))}</code> by {method}: "
@@ -30,7 +29,8 @@ def html(post: "Posterior") -> str:
     if constants:
         table = pd.concat(constants, names=["parameter"]).reset_index(level=0)
         parts.append(_table("Shared by all queries, with 90% intervals", table))
-    if any(head.local and head.name in fit.model.relevance_from for head in fit.guide.heads):
+    chances = {head.name for head in fit.guide.heads if head.local and head.link == "probit"}
+    if chances & set(fit.model.relevance_from):
         table = post.relevance(query=busiest_query(fit))
         title = (
             f"Relevance for the busiest query: {min(_ROWS, len(table))} of {len(table):,} documents"

@@ -6,30 +6,37 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.rows import Rows
-from bayesclick.data.source import chunks
 from bayesclick.errors import DataError
 from bayesclick.inference.program import Program
 from bayesclick.results.draws import whole_number
 
 
-def read(model: Program, source: Any) -> Iterator[ClickLog]:
-    """The chunks of `source`, as `model` reads them."""
-    yield from getattr(model, "chunks", chunks)(source)
-
-
 def clicked(model: Program, source: Any) -> Iterator[ClickLog]:
-    """The same, for a job that needs observed clicks."""
-    for log in read(model, source):
-        if log.click is None:
-            raise DataError("The log has no click column. Add one, or name it with click=.")
+    """The chunks of `source`, for a job that needs observed outcomes."""
+    for log in model.chunks(source):
+        if log.click is None and "click" not in _first_page(model, log).columns:
+            raise DataError(model.no_outcome)
         yield log
+
+
+def refuse_rates(model: Program, log: ClickLog, job: str) -> None:
+    if model.measures_rates(_first_page(model, log)):
+        raise DataError(
+            f"{job} is for single clicks, and {model!r} measures click rates here. "
+            "Use score, predict_interval or to_arviz."
+        )
+
+
+def _first_page(model: Program, log: ClickLog) -> Rows:
+    return model.encode(Encoder(), log.take([0]))[1]
 
 
 def whole(model: Program, source: Any) -> ClickLog:
     """All of `source` as one log, in input order."""
-    return _joined(list(read(model, source)))
+    return _joined(list(model.chunks(source)))
 
 
 def sample(model: Program, source: Any, results: int, seed: int) -> tuple[ClickLog, int]:

@@ -8,13 +8,14 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
+from bayesclick.data.rows import Rows
+from bayesclick.distributions.page import Chain
 from bayesclick.inference.answers import Scene
 from bayesclick.inference.belief import Belief
 from bayesclick.inference.fit import Fit
 from bayesclick.results import arviz_lines
-from bayesclick.results.draws import NUMBERS_AT_ONCE, available, chains_of
+from bayesclick.results.draws import NUMBERS_AT_ONCE, available
 from bayesclick.results.metrics import FLOOR
 from bayesclick.results.prediction import distributions
 
@@ -31,42 +32,41 @@ def log_likelihood(clicks: Any, pages: Pages) -> tuple[Tensor, np.ndarray]:
     assert observed is not None
     exact = clicks.log_prob(observed)
     impossible = ~exact.isfinite()
-    if impossible.any():
+    if impossible.any() and isinstance(clicks, Chain):
         outcomes = (1 - observed - clicks.conditional(observed)).abs().clamp_min(FLOOR)
         exact = torch.where(impossible, (outcomes.log() * pages.shown).sum(-1), exact)
     return exact, impossible.reshape(-1, len(pages)).any(0).numpy()
 
 
-def held_out(fit: Fit, log: ClickLog, seed: int) -> dict[str, np.ndarray]:
+def held_out(fit: Fit, rows: Rows, seed: int) -> dict[str, np.ndarray]:
     """For each page: `elpd`, which is log E[p(page)] over joint draws, and `floored_pages`."""
-    draws = int(np.clip(_RESULTS_IN_ALL_DRAWS // len(log.rank), _FEWEST_DRAWS, _MOST_DRAWS))
-    elpd, floored = np.empty(len(log)), np.empty(len(log), bool)
-    for which, values, impossible in _blocks(fit, log, draws, seed, stratified=True):
+    draws = int(np.clip(_RESULTS_IN_ALL_DRAWS // int(rows.starts[-1]), _FEWEST_DRAWS, _MOST_DRAWS))
+    elpd, floored = np.empty(len(rows)), np.empty(len(rows), bool)
+    for which, values, impossible in _blocks(fit, rows, draws, seed, stratified=True):
         elpd[which] = torch.from_numpy(values).logsumexp(0).numpy() - np.log(len(values))
         floored[which] = impossible
     return {"elpd": elpd, "floored_pages": floored}
 
 
-def left_out(fit: Fit, log: ClickLog, seed: int) -> dict[str, np.ndarray]:
+def left_out(fit: Fit, rows: Rows, seed: int) -> dict[str, np.ndarray]:
     """The same by PSIS-LOO on the training log, with `doubtful_pages`."""
-    elpd, (floored, doubtful) = np.empty(len(log)), np.empty((2, len(log)), bool)
-    for which, values, impossible in _blocks(fit, log, _LOO_DRAWS, seed, stratified=False):
+    elpd, (floored, doubtful) = np.empty(len(rows)), np.empty((2, len(rows)), bool)
+    for which, values, impossible in _blocks(fit, rows, _LOO_DRAWS, seed, stratified=False):
         elpd[which], doubtful[which] = arviz_lines.loo(values.astype(float))
         floored[which] = impossible
     return {"elpd": elpd, "floored_pages": floored, "doubtful_pages": doubtful}
 
 
 def _blocks(
-    fit: Fit, log: ClickLog, draws: int, seed: int, stratified: bool
+    fit: Fit, rows: Rows, draws: int, seed: int, stratified: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Some pages' places in the log, their [draw, page] log-likelihoods, and which are floored."""
-    rows = fit.encoder.encode(log, fit.model.features)[1].without("satisfied")
     draws, rng = available(fit.guide, draws), np.random.default_rng(seed)
     by_query = np.argsort(rows.columns["pair"][rows.starts[:-1]])
-    count = min(-(-len(log.rank) * draws // NUMBERS_AT_ONCE), len(log))
+    count = min(-(-int(rows.starts[-1]) * draws // NUMBERS_AT_ONCE), len(rows))
     for which in np.array_split(by_query, count):
         scene = Scene(fit.guide, rows.take(which), logged=True)
-        if stratified and not chains_of(fit.guide):
+        if stratified and not fit.guide.chains:
             scene.belief = _Stratified(scene.guide, scene.belief.pairs)
         values, floored = np.empty((draws, len(which)), np.float32), np.empty(len(which), bool)
         for pages, clicks in distributions(

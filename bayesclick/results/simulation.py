@@ -11,17 +11,19 @@ from torch import Tensor
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.data.rows import Rows
+from bayesclick.errors import DataError
 from bayesclick.inference.primitives import Answer, run
 from bayesclick.inference.program import Program
 from bayesclick.inference.terms import Head
 from bayesclick.results import logs
-from bayesclick.results.draws import whole_number
-from bayesclick.results.prediction import scene_of
+from bayesclick.results.draws import shuffled, whole_number
+from bayesclick.results.prediction import chances_in, scene_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
 
 BATCH_RESULTS = 400_000
+CLICK_MODELS = ("page", "counts")  # the couplings of models in which a user reads down a page
 _SATISFACTION = "satisfaction"
 
 
@@ -42,9 +44,18 @@ def simulate(
         Add the columns `was_examined`, `was_attractive` and, if the model has satisfaction,
         `was_satisfied`.
     """
-    fit, rankings = post.state, logs.whole(post.model, rankings)
-    scene = scene_of(fit, rankings, logged=False)
     rng = np.random.default_rng(whole_number("seed", seed, 0))
+    fit, rankings = (
+        shuffled(post.state, seed) if joint else post.state,
+        logs.whole(post.model, rankings),
+    )
+    logs.refuse_rates(fit.model, rankings, "simulate")
+    if hidden and fit.model.coupling not in CLICK_MODELS:
+        raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")
+    scene = scene_of(fit, rankings, logged=False)
+    if fit.model.averaged and not joint:  # its results are independent, but not linear in a score
+        chances = chances_in(fit, scene, conditional=False)
+        return rankings.with_clicks(rng.random(len(chances)) < chances)
     answer = scene.draws(1, rng) if joint else scene.means
     return visited(fit.model, rankings, scene.rows, answer, generator_from(rng), hidden)
 

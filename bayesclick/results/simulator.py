@@ -17,9 +17,15 @@ from bayesclick.inference.primitives import run
 from bayesclick.inference.program import Program
 from bayesclick.results import labels as tables
 from bayesclick.results import logs
-from bayesclick.results.draws import whole_number
+from bayesclick.results.draws import shuffled, whole_number
 from bayesclick.results.posterior import Posterior
-from bayesclick.results.simulation import BATCH_RESULTS, generator_from, visit, visited
+from bayesclick.results.simulation import (
+    BATCH_RESULTS,
+    CLICK_MODELS,
+    generator_from,
+    visit,
+    visited,
+)
 from bayesclick.results.worlds import Drawn, Given, World, column_for
 
 _REMEMBERED_RESULTS = 200_000
@@ -104,7 +110,8 @@ class Simulator:
         """Users whose parameters are one joint draw from `post`. Unseen ids draw from the prior."""
         if not isinstance(post, Posterior):
             raise DataError(f"Expected a Posterior, not {post!r}. For a model, use from_prior.")
-        return cls._drawn(post.state, seed)
+        _check_model(post.model)
+        return cls._drawn(shuffled(post.state, whole_number("seed", seed, 0)), seed)
 
     @classmethod
     def from_prior(cls, model: Any, seed: int = 0) -> Self:
@@ -114,12 +121,16 @@ class Simulator:
         are standardised by the first rankings given.
         """
         _check_model(model)
-        return cls._drawn(Fit.start(model), seed)
+        if any(head.part_terms for head in model.heads()):
+            raise DataError(
+                "Factors and backbones are not drawn here. Leave them out, or fit first."
+            )
+        return cls._drawn(Fit.start(model), whole_number("seed", seed, 0))
 
     @classmethod
     def _drawn(cls, fit: Fit, seed: int) -> Self:
         simulator = cls.__new__(cls)
-        simulator._start(fit.model, Drawn(fit, whole_number("seed", seed, 0)), seed)
+        simulator._start(fit.model, Drawn(fit, seed), seed)
         return simulator
 
     def simulate(self, rankings: Any, *, hidden: bool = False) -> ClickLog:
@@ -208,3 +219,5 @@ def _check_model(model: object) -> None:
         raise DataError(
             f"Expected a model, such as bc.DBN(), not {model!r}. For a fit, use from_posterior."
         )
+    if model.coupling not in CLICK_MODELS:
+        raise DataError(f"A Simulator needs a click model, not {model!r}.")

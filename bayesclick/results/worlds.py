@@ -60,7 +60,10 @@ class Given:
         self.chances = {k: v[labels.once_each(pairs, keys, v)] for k, v in values.items()}
 
     def rows(self, log: ClickLog) -> Rows:
-        encoder, rows = self.encoder.encode(log, self.model.columns)
+        reader = (
+            self.model.encode if self.model.columns else Encoder.encode
+        )  # chances need no features
+        encoder, rows = reader(self.encoder, log)
         self.encoder = replace(self.encoder, scalings=encoder.scalings)
         places = np.searchsorted(self.keys, rows.keys).clip(max=len(self.keys) - 1)
         if len(absent := rows.keys[self.keys[places] != rows.keys]):
@@ -105,10 +108,13 @@ class Drawn:
         one, deepest = np.ones(1, np.int64), RANK_EDGES[-1:]
         anywhere = Rows.from_lasting({"pair": one - 1, "rank": deepest, LENGTHS: one})
         self.model, self.encoder, self.seed = fit.model, fit.encoder, seed
-        self.features, self.guide = fit.model.features, fit.guide.reaching(anywhere)
+        self.guide = fit.guide.reaching(anywhere)
         self.heads = [self.guide.head(head.name) for head in fit.model.heads()]
+        pairs = self.guide.all_pairs()
         # A pair of no real query spares the prior from being a special case.
-        self.belief = Belief(self.guide, self.guide.all_pairs().including(np.array([2**62])))
+        self.belief = Belief(
+            self.guide, pairs if len(pairs) else pairs.including(np.array([2**62]))
+        )
         shared, totals = self.belief.draw(1, np.random.default_rng(seed))
         self.shared, self.totals = shared[0], [total[0] for total in totals]
         self.by_rank = {
@@ -135,7 +141,7 @@ class Drawn:
         return ndtri(((bits >> np.uint64(12)) + 0.5) / 2.0**52)
 
     def rows(self, log: ClickLog) -> Rows:
-        encoder, rows = self.encoder.encode(log, self.features)
+        encoder, rows = self.model.encode(self.encoder, log)
         self.encoder = replace(self.encoder, scalings=encoder.scalings)
         columns, by_pair = {}, {}
         for head in self.heads:
@@ -144,9 +150,7 @@ class Drawn:
                 for term in head.direct_terms
                 if term not in self.by_rank[head.name]
             ]
-            total = (
-                self._totals(head, rows.keys, encoder) if head.local else np.zeros(len(rows.keys))
-            )
+            total = self._totals(head, rows, encoder) if head.local else np.zeros(len(rows.keys))
             if any(np.ndim(part) for part in parts):
                 columns[column_for(head.name)] = sum(parts, total[rows.columns["pair"]])
             else:
@@ -165,8 +169,12 @@ class Drawn:
         places, multiplier = term.lookup(rows.column)
         return weights[0 if places is None else places] * (1 if multiplier is None else multiplier)
 
-    def _totals(self, head: Head, keys: np.ndarray, encoder: Encoder) -> np.ndarray:
-        known, k = self.belief.pairs.keys, self.belief.unknowns.local_heads.index(head)
+    def _totals(self, head: Head, rows: Rows, encoder: Encoder) -> np.ndarray:
+        keys, known, k = (
+            rows.keys,
+            self.belief.pairs.keys,
+            self.belief.unknowns.local_heads.index(head),
+        )
         places = np.searchsorted(known, keys).clip(max=len(known) - 1)
         totals, new = self.totals[k][places], known[places] != keys
         if not new.any():
@@ -178,12 +186,16 @@ class Drawn:
         seen = queries[at] == queries_of(keys)
         precision = tier.query_precision + tier.pair_precision * tier.queries.sizes[at] * seen
         query, doc = encoder.ids("query", queries_of(keys)), encoder.ids("doc", docs_of(keys))
-        blank = Pairs.blank(keys, len(self.totals))
+        blank = Pairs.blank(rows.keys, len(self.totals)).described_by(
+            rows, guide.trait_names, False
+        )
+        prior = Unknowns(guide.heads, guide.weights, blank, guide.unseen_rank, parts=guide.parts)
+        doubt = prior.tiers(blank.own, guide.precisions)[k].doubt + np.zeros(len(new))
         totals[new] = (
-            Unknowns(guide.heads, guide.weights, blank, guide.unseen_rank).centre(k, self.shared)
+            prior.centre(k, self.shared)[new]
             + tier.pair_precision * self.query_sums[k][at] * seen / precision
             + self._noise(head.name, query) * precision**-0.5
-            + self._noise(head.name, query, doc) * tier.pair_precision**-0.5
+            + self._noise(head.name, query, doc) * np.sqrt(1 / tier.pair_precision + doubt[new])
         )
         return totals
 

@@ -37,7 +37,10 @@ def test_cascades_floor_is_counted_as_score_counts_it(table):
 def test_pages_are_scored_as_by_many_independent_draws(name):
     frame = untidy(20)
     draws = fitted(name).to_arviz(frame, query="tent", draws=8000).log_likelihood["clicks"].values
-    elpd = page_scores.held_out(fitted(name).state, bc.ClickLog(frame), 0)["elpd"]
+    fit = fitted(name).state
+    elpd = page_scores.held_out(fit, fit.model.encode(fit.encoder, bc.ClickLog(frame))[1], 0)[
+        "elpd"
+    ]
     np.testing.assert_allclose(elpd, logsumexp(draws, (0, 1)) - np.log(8000), atol=0.06)
 
 
