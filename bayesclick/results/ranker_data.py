@@ -20,6 +20,7 @@ from bayesclick.inference.fit import Fit
 from bayesclick.inference.primitives import run
 from bayesclick.results.judgments import judgments
 from bayesclick.results.prediction import scene_of
+from bayesclick.results.simulation import CLICK_MODELS
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -44,6 +45,8 @@ def click_weights(post: "Posterior", log: Any, *, clip: float | None = 20.0) -> 
     -------
     The columns `page, query, doc, rank, click, propensity, weight, clipped`.
     """
+    if post.model.coupling not in CLICK_MODELS:
+        raise DataError(f"{post.model!r} has no propensities. Fit a click model, such as PBM.")
     if clip is not None and not clip >= 1:
         raise DataError(f"clip= is the largest weight, so it must be 1 or more, not {clip}.")
     parts = []

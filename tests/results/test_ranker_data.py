@@ -113,3 +113,9 @@ def test_a_chain_models_propensity_depends_on_the_results_above(world):
     attract = post.relevance(query=page["query"][0]).set_index("doc")["mean"][page["doc"]]
     expected = np.r_[1, np.cumprod(1 - attract.to_numpy())[:-1]]
     np.testing.assert_allclose(post.click_weights(page)["propensity"], expected, rtol=0.01)
+
+
+def test_only_click_models_give_weights():
+    rows = pd.DataFrame({"click": [0, 1, 0, 1], "device": list("abab")})
+    with pytest.raises(bc.DataError, match="no propensities"):
+        bc.CTR("fm").fit(rows, passes=1).click_weights(rows)
