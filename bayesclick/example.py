@@ -1,5 +1,6 @@
 """A simulated shop search, to try things on."""
 
+import warnings
 from functools import cache
 from itertools import product
 
@@ -9,8 +10,12 @@ import torch
 from scipy.special import ndtr
 
 from bayesclick.data.log import ClickLog
-from bayesclick.distributions.page import Chain
 from bayesclick.errors import DataError
+
+with warnings.catch_warnings():
+    # In a notebook without ipywidgets, Pyro warns of a progress bar that is never used.
+    warnings.filterwarnings("ignore", "IProgress not found")
+    from bayesclick.distributions.page import Chain
 
 _PRODUCTS = (
     "headphones", "backpack", "kettle", "desk lamp", "keyboard", "tent", "blender", "camera",

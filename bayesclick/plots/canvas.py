@@ -72,8 +72,8 @@ def short(label: object) -> str:
     return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
 
 
-def title(ax: "Axes", text: str) -> None:
-    ax.set_title(text, loc="left", fontsize="medium", fontweight="bold", **plain([text]))
+def title(ax: "Axes", text: str, pad: float | None = None) -> None:
+    ax.set_title(text, loc="left", pad=pad, fontsize="medium", fontweight="bold", **plain([text]))
 
 
 def legend(ax: "Axes", handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
@@ -87,8 +87,10 @@ def whole_ticks(ax: "Axes") -> None:
     ax.locator_params("x", integer=True, nbins=12, min_n_ticks=1)
 
 
-def rows_size(rows: int) -> tuple[float, float]:
-    return 6.4, 1.1 + 0.25 * max(rows, 2)
+def rows_size(labels: Iterable[object]) -> tuple[float, float]:
+    """Inches for a row for each label."""
+    lengths = [len(short(label)) for label in labels]
+    return 5.2 + 0.07 * max(lengths, default=0), 1.2 + 0.25 * max(len(lengths), 2)
 
 
 def label_rows(ax: "Axes", labels: Iterable[object]) -> np.ndarray:

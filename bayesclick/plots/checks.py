@@ -97,7 +97,7 @@ def ndcg(
     entries = canvas.named(post)
     tables = [each.ndcg(labels, k, **options) for _, each, _ in entries]
     table = pd.concat([*(table[:1] for table in tables), tables[0][1:]])
-    (ax,) = canvas.panels(ax, size=canvas.rows_size(len(table)))
+    (ax,) = canvas.panels(ax, size=canvas.rows_size(table.index))
     heights = canvas.label_rows(ax, [*(name for name, _, _ in entries), *tables[0].index[1:]])
     ax.axvline(tables[0].loc["logged order", "ndcg"], color=canvas.FAINT, linewidth=1)
     canvas.intervals(ax, heights, _two_errors(table["ndcg"], table["gain_se"]))
@@ -114,7 +114,7 @@ def comparison(table: pd.DataFrame, *, ax: Any = None) -> "Axes":
     """The table from `compare`: each model's gap to the best, with two standard errors."""
     if not isinstance(table, pd.DataFrame) or not {"elpd_diff", "dse", "weight"} <= set(table):
         raise DataError("Give the table that bayesclick.compare returns.")
-    (ax,) = canvas.panels(ax, size=canvas.rows_size(len(table)))
+    (ax,) = canvas.panels(ax, size=canvas.rows_size(table.index))
     ax.axvline(0, color=canvas.FAINT, linewidth=1)
     gaps = _two_errors(table["elpd_diff"], table["dse"])
     canvas.intervals(ax, canvas.label_rows(ax, table.index), gaps)

@@ -26,13 +26,13 @@ def relevance(
     query = busiest_query(post.state) if query is None else query
     whole = post.relevance(level, query=query)
     table = whole.head(top)
-    (ax,) = canvas.panels(ax, size=canvas.rows_size(len(table)))
+    (ax,) = canvas.panels(ax, size=canvas.rows_size(table["doc"]))
     canvas.intervals(ax, canvas.label_rows(ax, table["doc"]), table)
     counts = zip(table["clicks"], table["impressions"], strict=True)
     canvas.note_rows(ax, "clicks / shown", [f"{clicks:,} / {shown:,}" for clicks, shown in counts])
     heading = "Relevance" if query == "" else f"Relevance to “{canvas.short(query)}”"
-    canvas.title(ax, heading + _cut(table, whole, "best"))
-    ax.set_xlabel(f"posterior mean and {level:.0%} interval")
+    canvas.title(ax, heading, pad=14)  # clear of the counts' heading
+    ax.set_xlabel(f"posterior mean and {level:.0%} interval{_cut(table, whole, 'best')}")
     ax.set_xlim(left=0)
     return ax
 
@@ -110,7 +110,7 @@ def weights(
     shown = whole[whole["label"].isin(clarity.nlargest(top).index)]
     labels = [label for name in names for label in _in_order(shown[shown["feature"] == name])]
     scores = table.groupby("score", sort=False)
-    size = 2 + 2.4 * len(scores), canvas.rows_size(len(labels))[1]
+    size = 2 + 2.4 * len(scores), canvas.rows_size(labels)[1]
     axes, reach = (
         canvas.panels(ax, len(scores), size),
         table[["lower", "upper"]].abs().max(axis=None),

@@ -42,7 +42,7 @@ def test_relevance_shows_the_table():
     np.testing.assert_allclose(ax.lines[0].get_xdata(), table["mean"])
     bars = np.array(ax.collections[0].get_segments())[..., 0]
     np.testing.assert_allclose(bars, table[["lower", "upper"]])
-    assert "best 5 of" in ax.get_title("left")
+    assert "best 5 of" in ax.get_xlabel()
 
 
 def test_curves_show_their_tables():
