@@ -1,8 +1,8 @@
 """A deterministic torch module as a term of a score. Its weights are point estimates."""
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,34 +10,15 @@ from torch import Generator, Tensor, nn
 
 from bayesclick.data.rows import Rows
 from bayesclick.errors import DataError
+from bayesclick.inference.descent import Course, Descent, Recipe, State
 from bayesclick.inference.parts import Examples, Lesson, Part, PartTerm
-from bayesclick.nn import CL4CTR, FieldEmbeddings, grow
+from bayesclick.nn import grow, own
 
-_PREDICT_ROWS = 8192
-_IMPROVEMENT = 1e-4  # in held-out loss; an epoch that gains less has stalled
-_SLOWDOWN, _AUXILIARY_RATE = 0.3, 0.001
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to build and train a module.
-
-    Attributes
-    ----------
-    build
-        (vocabulary sizes, number of numeric fields, generator) -> module.
-    penalty
-        The precision of the Gaussian penalty on embeddings.
-    learning_rate, batch_size
-        None sets them by the number of rows.
-    """
-
-    build: Callable[[tuple[int, ...], int, Generator], nn.Module]
-    contrastive: CL4CTR | None = None
-    penalty: float = 2.0
-    learning_rate: float | None = None
-    batch_size: int | None = None
-    epochs: int = 100
+_PREDICT_ROWS = 1024, 16_384  # the fewest at once, which fit the cache, and the most
+_HIDDEN = 0.02  # the share of an own module's codes hidden in training, so that it learns "unseen"
+_PROBES = 4096  # held-out pairs, at most, from which the spreads are found
+_GRACE = 100  # batches before training may stop: interactions start near a saddle
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -53,139 +34,238 @@ class Network(PartTerm):
 
     def part(self, arrays: dict[str, np.ndarray]) -> "FittedNetwork":
         assert self.recipe is not None
+        network = FittedNetwork(self.fields, self.recipe)
         if not arrays:
-            return FittedNetwork(self.fields, self.recipe)
-        sizes = tuple(arrays["sizes"].tolist())
-        numeric = len(self.fields) - len(sizes)
-        module = self.recipe.build(sizes, numeric, Generator())
-        state = {k.removeprefix("state/"): torch.tensor(v) for k, v in arrays.items() if "/" in k}
-        module.load_state_dict(state)
-        return FittedNetwork(self.fields, self.recipe, module.eval(), sizes, arrays["losses"])
+            return network
+
+        def under(prefix: str) -> dict[str, np.ndarray]:
+            return {k[len(prefix) :]: v for k, v in arrays.items() if k.startswith(prefix)}
+
+        codes = under("codes/")
+        network = replace(
+            network,
+            codes={name: codes[str(i)] for i, name in enumerate(self.fields) if str(i) in codes},
+            curvature={name: torch.tensor(v) for name, v in under("curvature/").items()},
+            spreads=arrays["spreads"],
+            losses=arrays["losses"],
+        )
+        with network.randomness(0):
+            module = network.built(Generator())
+        try:
+            module.load_state_dict({name: torch.tensor(v) for name, v in under("state/").items()})
+        except RuntimeError as error:
+            raise DataError(f"The saved weights are not this backbone's. {error}") from None
+        return replace(network, module=module.eval())
 
 
 @dataclass(frozen=True)
 class FittedNetwork(Part):
-    """`losses` is the held-out loss after each epoch of its latest training."""
+    """A module, and what it needs to learn more.
+
+    Attributes
+    ----------
+    codes
+        For each categorical field, the module's code for each lasting one; -1 for a value that was
+        in no row it trained on.
+    curvature
+        What the rows so far have left, as `Descent` takes it. Pairs need none, being all kept.
+    spreads
+        For pairs: the variance that each categorical field adds when its value is unseen.
+    losses
+        The held-out loss before its latest training, and after each epoch of it.
+    """
 
     fields: tuple[str, ...]
     recipe: Recipe
     module: nn.Module | None = None
-    sizes: tuple[int, ...] = ()
+    codes: dict[str, np.ndarray] = field(default_factory=dict)
+    curvature: State = field(default_factory=dict)
+    spreads: np.ndarray = field(default_factory=lambda: np.zeros(0))
     losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(int(x.max(initial=-1)) + 1 + self.recipe.own for x in self.codes.values())
+
+    @property
+    def unseen(self) -> int:
+        return own.UNSEEN if self.recipe.own else -1
+
+    def randomness(self, seed: int, device: torch.device = _CPU) -> AbstractContextManager[None]:
+        return own.seeded(seed, device) if self.recipe.own else nullcontext()
+
+    def built(self, generator: Generator) -> nn.Module:
+        """An untrained module for the present vocabularies."""
+        module = self.recipe.build(self.sizes, len(self.fields) - len(self.codes), generator)
+        if not isinstance(module, nn.Module):
+            raise DataError(f"A backbone must be a torch module, not {type(module).__name__}.")
+        grow(module, self.sizes, generator)
+        return module.cpu()
+
     def inputs(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """[row, field] lasting codes, and [row, field] numbers."""
-        count = rows.starts[-1]
-        codes = [rows.levels[k][rows.column(k)] for k in self.fields if k in rows.levels]
-        numbers = [rows.column(k) for k in self.fields if k not in rows.levels]
-        return (
-            torch.from_numpy(np.array(codes, np.int64).reshape(len(codes), count).T.copy()),
-            torch.from_numpy(np.array(numbers, np.float32).reshape(len(numbers), count).T.copy()),
-        )
+        """[row, field] codes and [row, field] numbers, as the module takes them."""
+        count, numeric = rows.starts[-1], [name for name in self.fields if name not in self.codes]
+        codes = np.empty((count, len(self.codes)), np.int64)
+        for i, (name, known) in enumerate(self.codes.items()):
+            lasting = rows.levels[name]
+            by_level = np.where(lasting < len(known), known.take(lasting, mode="clip"), -1)
+            codes[:, i] = (by_level + self.recipe.own).take(rows.column(name))
+        numbers = np.empty((count, len(numeric)), np.float32)
+        for i, name in enumerate(numeric):
+            numbers[:, i] = (
+                np.nan_to_num(rows.column(name)) if self.recipe.own else rows.column(name)
+            )
+        return torch.from_numpy(codes), torch.from_numpy(numbers)
 
     def at(self, rows: Rows) -> np.ndarray:
         result = np.zeros((2, rows.starts[-1]))
         if self.module is not None and result.size:
-            result[0] = _outputs(self.module, *self.inputs(rows)).numpy()
+            codes, numbers = self.inputs(rows)
+            with self.randomness(0):
+                result[0] = self._outputs(self.module, codes, numbers).numpy()
+            if len(self.spreads):
+                result[1] = (codes == self.unseen).numpy() @ self.spreads
         return result
 
-    def taught(self, lesson: Lesson) -> "FittedNetwork":
-        rows, device = lesson.examples.rows, lesson.device
-        generator = Generator(device).manual_seed(int(lesson.rng.integers(2**62)))
-        sizes = tuple(int(rows.levels[k].max()) + 1 for k in self.fields if k in rows.levels)
-        module = self.recipe.build(self.sizes or sizes, len(self.fields) - len(sizes), generator)
-        if self.module is not None:
-            module.load_state_dict(self.module.state_dict())
-            sizes = tuple(map(max, sizes, self.sizes))
-            grow(module, sizes, generator)
-        module = module.to(device)
-        codes, numbers = (x.to(device) for x in self.inputs(rows))
+    def discounted(self, keep: float) -> "FittedNetwork":
+        return replace(self, curvature={name: keep * x for name, x in self.curvature.items()})
 
-        if isinstance(lesson.held_out, Examples):
-            train, check = np.arange(len(rows)), np.arange(len(lesson.held_out.rows))
-            inputs, loss = self.inputs(lesson.held_out.rows), lesson.held_out.loss
-        else:  # with too few rows to spare any, the training loss is all there is
-            spare = lesson.held_out.any() and not lesson.held_out.all()
-            train, check = (
-                np.flatnonzero(x | (not spare)) for x in (~lesson.held_out, lesson.held_out)
+    def taught(self, lesson: Lesson) -> "FittedNetwork":
+        train, check = _split(lesson)
+        seed = int(lesson.rng.integers(2**62))
+        generator = Generator(lesson.device).manual_seed(seed)
+        with self.randomness(seed, lesson.device):
+            network = self._reaching(lesson.examples.rows, train, generator)
+            assert network.module is not None
+            descent = Descent(
+                self.recipe,
+                network.module.to(lesson.device),
+                network._course(lesson, train, check, generator),
+                {name: x.to(lesson.device) for name, x in network.curvature.items()},
+                generator,
             )
-            inputs, loss = (codes[check], numbers[check]), lesson.examples.loss
+            revising = self.module is not None and lesson.target is not None
+            module, losses = descent.run(lesson.rng, lesson.tick, 0 if revising else _GRACE)
+            network = replace(network, module=module.cpu(), losses=np.array(losses))
+            if lesson.target is None:
+                return replace(network, curvature=descent.curvature())
+            return replace(network, spreads=network._spreads(lesson.examples.rows, check))
+
+    def _spreads(self, rows: Rows, check: np.ndarray) -> np.ndarray:
+        """How far, in mean square, hiding each field moves the output at some held-out rows."""
+        assert self.module is not None
+        codes, numbers = self.inputs(rows.take(check[:: 1 + len(check) // _PROBES]))
+        outputs, spreads = self._outputs(self.module, codes, numbers), []
+        for hidden in torch.eye(len(self.codes), dtype=torch.bool):
+            blind = self._outputs(self.module, codes.masked_fill(hidden, self.unseen), numbers)
+            known = (codes[:, hidden] != self.unseen).sum().clamp(min=1)
+            spreads.append(float((blind - outputs).square().sum() / known))
+        return np.array(spreads)
+
+    def _reaching(self, rows: Rows, train: np.ndarray, generator: Generator) -> "FittedNetwork":
+        """With a module of its own to train, which has room for the training rows' values."""
+        codes = {
+            name: _extended(self.codes.get(name), rows.levels[name], rows.column(name, train))
+            for name in self.fields
+            if name in rows.levels
+        }
+        grown = replace(self, codes=codes)
+        module = grown.built(generator)
+        if self.module is None:
+            return replace(grown, module=module)
+        learned = copy.deepcopy(self.module)
+        grow(learned, grown.sizes, generator)
+        own.carry_over(learned, module, self.sizes, grown.sizes)
+        if self.recipe.own:
+            probe = [x[: _PREDICT_ROWS[0]] for x in self.inputs(rows)]
+            before, after = (self._outputs(m.eval(), *probe) for m in (self.module, module))
+            if not torch.allclose(before, after, atol=1e-4):
+                raise DataError(
+                    "The backbone's weights do not carry over to larger vocabularies. Give it an "
+                    "nn.Embedding for each field or a bayesclick.nn.FieldEmbeddings, or fit afresh."
+                )
+        shapes = {name: weight.shape for name, weight in module.named_parameters()}
+        curvature = {
+            name: own.widened(x, _leading(shapes[name]), self.sizes, grown.sizes, zeros=True)
+            for name, x in self.curvature.items()
+        }
+        return replace(grown, module=module, curvature=curvature)
+
+    def _course(
+        self, lesson: Lesson, train: np.ndarray, check: np.ndarray, generator: Generator
+    ) -> Course:
+        codes, numbers = (x.to(lesson.device) for x in self.inputs(lesson.examples.rows))
+        if isinstance(lesson.held_out, Examples):
+            held_out = [x.to(lesson.device) for x in self.inputs(lesson.held_out.rows)]
+            loss = lesson.held_out.loss
+        else:
+            held_out, loss = [codes[check], numbers[check]], lesson.examples.loss
+
+        def inputs(which: np.ndarray) -> tuple[Tensor, Tensor]:
+            index = torch.as_tensor(which, device=lesson.device)
+            chosen = codes.index_select(0, index)
+            if self.recipe.own:
+                lots = torch.rand(chosen.shape, generator=generator, device=lesson.device)
+                chosen.masked_fill_(lots < _HIDDEN, own.UNSEEN)
+            return chosen, numbers.index_select(0, index)
 
         def held_out_loss(module: nn.Module) -> float:
-            return float(loss(check, _outputs(module, *(x.to(device) for x in inputs))))
+            return float(loss(check, self._outputs(module, *held_out)))
 
-        training = _Training(self.recipe, module, len(train), generator)
-        best, losses, stalls = (
-            copy.deepcopy(module.state_dict()),
-            [held_out_loss(training.average)],
-            0,
-        )
-        while stalls < 2 and len(losses) <= self.recipe.epochs:
-            for batch in training.batches(train, lesson.rng):
-                training.step(codes[batch], numbers[batch], batch, lesson.examples.loss)
-            lesson.tick()
-            record, latest = min(losses), held_out_loss(training.average)
-            losses.append(latest if np.isfinite(latest) else np.inf)
-            if latest < record:
-                best = copy.deepcopy(training.average.state_dict())
-            if not latest < record - _IMPROVEMENT:
-                stalls += 1
-                training.slow_down()
-        module.load_state_dict(best)
-        module.zero_grad()
-        return FittedNetwork(self.fields, self.recipe, module.cpu().eval(), sizes, np.array(losses))
+        if self.recipe.own:  # a table too small is told now, in the terms of this interface
+            assert self.module is not None
+            self._outputs(self.module.eval(), codes.amax(0).expand(2, -1), numbers[[0, 0]])
+        return Course(train, inputs, lesson.examples.loss, held_out_loss)
+
+    @torch.no_grad()
+    def _outputs(self, module: nn.Module, codes: Tensor, numbers: Tensor) -> Tensor:
+        # A batch with an unseen value reads the whole table, for its mean.
+        outputs, size = [], int(np.clip(sum(self.sizes) // 64, *_PREDICT_ROWS))
+        for batch in zip(codes.split(size), numbers.split(size), strict=True):
+            try:
+                logits = module(*batch)
+            except IndexError as error:
+                sizes = dict(zip(self.codes, self.sizes, strict=True))
+                raise DataError(f"The backbone needs tables of these sizes: {sizes}.") from error
+            if not isinstance(logits, Tensor) or logits.shape != (len(batch[0]),):
+                got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+                raise DataError(f"A backbone must return [{len(batch[0])}] logits, not {got}.")
+            outputs.append(logits)
+        return torch.cat(outputs)
 
     def arrays(self) -> dict[str, np.ndarray]:
         if self.module is None:
             return {}
-        state = {f"state/{k}": v.numpy() for k, v in self.module.state_dict().items()}
-        return state | {"sizes": np.array(self.sizes, np.int64), "losses": self.losses}
+        return {
+            **{f"state/{name}": x.numpy() for name, x in self.module.state_dict().items()},
+            **{f"curvature/{name}": x.numpy() for name, x in self.curvature.items()},
+            **{f"codes/{self.fields.index(name)}": x for name, x in self.codes.items()},
+            "spreads": self.spreads,
+            "losses": self.losses,
+        }
 
 
-@torch.no_grad()
-def _outputs(module: nn.Module, codes: Tensor, numbers: Tensor) -> Tensor:
-    batches = zip(codes.split(_PREDICT_ROWS), numbers.split(_PREDICT_ROWS), strict=True)
-    outputs = torch.cat([module(*batch) for batch in batches])
-    if outputs.shape != (len(codes),):
-        raise DataError(f"A backbone must return one logit a row, not {list(outputs.shape)}.")
-    return outputs
+def _split(lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the rows to train on, and of those that say when to stop."""
+    rows, held_out = np.arange(len(lesson.examples.rows)), lesson.held_out
+    if isinstance(held_out, Examples):
+        return rows, np.arange(len(held_out.rows))
+    if held_out.all() or not held_out.any():  # too few to spare any
+        return rows, rows
+    return rows[~held_out], rows[held_out]
 
 
-class _Training:
-    """Adam's steps, and a running `average` of the weights, which predicts better than they do."""
+def _extended(known: np.ndarray | None, levels: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`known`, with the next free codes for any new values among `levels[places]`."""
+    codes = np.full(int(levels.max()) + 1, -1, np.int32)
+    if known is not None:
+        codes = np.r_[known, codes[len(known) :]]
+    used = levels[np.bincount(places, minlength=len(levels)) > 0]
+    new = np.sort(used[codes[used] < 0])
+    codes[new] = codes.max() + 1 + np.arange(len(new))
+    return codes
 
-    def __init__(self, recipe: Recipe, module: nn.Module, rows: int, generator: Generator) -> None:
-        self.module, self.average, self.steps = module.train(), copy.deepcopy(module).eval(), 0
-        self.size = recipe.batch_size or int(np.clip(rows // 16, 32, 1024))
-        self.window = np.clip(rows / self.size / 2, 1, 100)
-        rate = recipe.learning_rate or 0.02 * float(np.clip((rows / 200_000) ** 0.5, 0.25, 1))
-        tables = [m for m in module.modules() if isinstance(m, FieldEmbeddings | nn.Embedding)]
-        embedded = [p for table in tables for p in table.parameters()]
-        others = [p for p in module.parameters() if all(p is not q for q in embedded)]
-        groups = [{"params": embedded, "weight_decay": recipe.penalty / rows}, {"params": others}]
-        self.extra = recipe.contrastive and recipe.contrastive.build(module, generator)
-        if self.extra is not None:
-            groups.append({"params": list(self.extra.parameters()), "lr": _AUXILIARY_RATE})
-        self.optimiser = torch.optim.Adam([g for g in groups if g["params"]], rate, fused=True)
 
-    def batches(self, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        yield from np.array_split(rng.permutation(rows), -(-len(rows) // self.size))
-
-    @torch.enable_grad()
-    def step(self, codes: Tensor, numbers: Tensor, rows: np.ndarray, loss: Callable) -> None:
-        total = loss(rows, self.module(codes, numbers))
-        if self.extra is not None:
-            total = total + self.extra(self.module.embeddings, codes, numbers)
-        self.optimiser.zero_grad()
-        total.backward()
-        self.optimiser.step()
-        self.steps += 1
-        with torch.no_grad():
-            for slow, live in zip(self.average.parameters(), self.module.parameters(), strict=True):
-                slow.lerp_(live, 1 / min(self.window, self.steps))
-            for slow, live in zip(self.average.buffers(), self.module.buffers(), strict=True):
-                slow.copy_(live)
-
-    def slow_down(self) -> None:
-        for group in self.optimiser.param_groups:
-            group["lr"] *= _SLOWDOWN
+def _leading(shape: torch.Size) -> torch.Size:
+    """A parameter's dimensions along which its curvature varies."""
+    return shape[:-1] if len(shape) > 1 else shape

@@ -1,34 +1,40 @@
 """Click-through-rate prediction by a neural or factorised backbone."""
 
 import copy
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from itertools import chain
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
-from bayesclick.data.cells import cell_logs
-from bayesclick.data.encoder import RESERVED
+from bayesclick.data.cells import cell_logs, feature_name, given_name
+from bayesclick.data.columns import find, listed, plain
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
 from bayesclick.distributions.outcomes import Logistic
 from bayesclick.errors import DataError
+from bayesclick.inference.crossfit import PairNetwork
+from bayesclick.inference.descent import RATE, Recipe
 from bayesclick.inference.fit import Fit
-from bayesclick.inference.network import Network, Recipe
+from bayesclick.inference.network import Network
 from bayesclick.inference.primitives import observe
-from bayesclick.inference.terms import BIAS
+from bayesclick.inference.terms import BIAS, Term
 from bayesclick.models.base import Model, names
 from bayesclick.nn import BACKBONES, CL4CTR
+from bayesclick.results.draws import whole_number
 from bayesclick.results.posterior import Posterior
 
-_PENALTIES = {"fwfm": 6.0, "dcnv2": 10.0}
+_PENALTY, _PENALTIES = 2.0, {"fwfm": 6.0, "dcnv2": 10.0}
+_WIDEST = 4096
 _OWN = "own module"
-_ODDS_OF_SAMPLING = "sampling_odds"
+_ODDS_OF_SAMPLING = "\0sampling odds"
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,27 +49,32 @@ class CTR(Model):
     backbone
         "lr", "fm", "fwfm", "deepfm" or "dcnv2". Or your own torch module, which maps integer codes
         [row, categorical field] and floats [row, numeric field] to logits [row]; or a callable that
-        makes one from (vocabulary sizes, number of numeric fields, `torch.Generator`).
+        makes one from (vocabulary sizes, number of numeric fields, `torch.Generator`). Its codes
+        are below those sizes, and 0 is any value that it was not trained on.
     contrastive
         `CL4CTR` settings, for a backbone that has embeddings.
     fields
-        The columns to use. By default, all but `click`.
+        The columns to use. By default, all but `click`, `satisfied`, and a click log's `page`.
     categorical, numeric
         Exceptions to the rule that floats, and no others, are numeric.
     negative_rate
         The share of the rows without a click that the training and validation rows have kept.
         Predictions are for the traffic before that sampling.
     options
-        For a named backbone: `dim`, `hidden`, `dropout`, `depth`, `rank`.
-    learning_rate, batch_size, penalty, epochs
-        For the backbone's optimiser. The first three suit the data's size by default.
+        The backbone's own: `dim`, `hidden`, `dropout`, `depth` or `rank` for a named one.
+    learning_rate, batch_size
+        Adam's. By default they suit the size of the data.
+    penalty
+        The precision of the Gaussian penalty on embeddings. By default it suits the backbone.
+    epochs
+        The most passes over the rows.
 
     Examples
     --------
     >>> post = bc.CTR("fm", contrastive=bc.CL4CTR()).fit(rows, valid=held_out)
     """
 
-    backbone: Any = "fm"
+    backbone: Any = "fwfm"
     _: KW_ONLY
     contrastive: CL4CTR | None = None
     fields: Sequence[str] = ()
@@ -79,71 +90,115 @@ class CTR(Model):
     coupling = "rows"
 
     def __post_init__(self) -> None:
-        for name in ("fields", "categorical", "numeric"):
-            object.__setattr__(self, name, names(getattr(self, name)))
-        if not callable(self.backbone):
-            name = str(self.backbone).lower().replace("-", "").replace("_", "")
-            if name not in BACKBONES:
-                raise DataError(
-                    f"backbone must be one of {list(BACKBONES)} or a torch module, not {self.backbone!r}."
-                )
-            object.__setattr__(self, "backbone", name)
-        if not 0 < self.negative_rate <= 1:
-            raise DataError(
-                f"negative_rate must be above 0 and at most 1, not {self.negative_rate}."
-            )
+        checked: dict[str, Any] = {
+            name: tuple(dict.fromkeys(map(str, names(getattr(self, name)))))
+            for name in ("fields", "categorical", "numeric")
+        }
+        checked["backbone"] = backbone = _backbone(self.backbone)
+        checked["options"] = _options(backbone, self.options)
+        checked["negative_rate"] = _positive("negative_rate", self.negative_rate, 1)
+        checked["epochs"] = whole_number("epochs", self.epochs, 1)
+        if self.learning_rate is not None:
+            checked["learning_rate"] = _positive("learning_rate", self.learning_rate, 10)
+        if self.batch_size is not None:
+            checked["batch_size"] = whole_number("batch_size", self.batch_size, 1)
+        if self.penalty is not None:
+            checked["penalty"] = self.penalty and _positive("penalty", self.penalty, 1e9)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if find("click", self.fields):
+            raise DataError("`click` is what CTR predicts, so it cannot be one of the fields.")
+        for name in (*self.categorical, *self.numeric) if self.fields else ():
+            if not find(name, self.fields):
+                raise DataError(f"categorical= or numeric= names {name!r}, which is not a field.")
+        if not isinstance(self.contrastive, CL4CTR | None):
+            raise DataError(f"contrastive must be bc.CL4CTR(...), not {self.contrastive!r}.")
+        if self.contrastive and backbone == "lr":
+            raise DataError("CL4CTR trains embeddings, and LR has none. Choose another backbone.")
         super().__post_init__()
 
     def program(self, pages: Pages) -> Tensor | None:
-        logits = self.score("logit", [BIAS.prior(0.0, 3.0), self.term()], pages)
+        logits = self.score("logit", self._terms, pages)
         if (sampling := pages.observed(_ODDS_OF_SAMPLING)) is not None:
             logits = logits + sampling
         return observe("clicks", Logistic(logits, pages.shown), pages.clicks)
 
-    def term(self) -> Network:
-        """The backbone, as a term of any score."""
-        penalty = _PENALTIES.get(self.backbone, 2.0) if self.penalty is None else self.penalty
-        steps = self.learning_rate, self.batch_size, self.epochs
-        recipe = Recipe(self._build, self.contrastive, penalty, *steps)
-        return Network("backbone", fields=tuple(self.fields), recipe=recipe)
+    @cached_property
+    def _terms(self) -> tuple[Term, ...]:
+        fields = tuple(map(feature_name, self.fields))
+        return BIAS.prior(0.0, 3.0), Network("backbone", fields=fields, recipe=self._recipe())
 
-    def _build(self, *shape: Any) -> nn.Module:
+    def term(self) -> Network:
+        """The backbone, as a term of a click model's score for a query and a document."""
+        if self.categorical or self.numeric or self.negative_rate < 1:
+            raise DataError(
+                "A click model's backbone takes no negative_rate=, and its fields' types are the "
+                "log's: give categorical= and numeric= to bc.ClickLog or bc.read_log."
+            )
+        fields = tuple(plain(k) if plain(k) in ("query", "doc") else k for k in self.fields)
+        if taken := [k for k in fields if k not in ("query", "doc") and feature_name(k) != k]:
+            raise DataError(
+                f"A click model's backbone describes the query and the document, so {taken[0]!r} "
+                "cannot be one of its fields. The click model accounts for the position."
+            )
+        return PairNetwork("backbone", fields=fields, recipe=self._recipe())
+
+    def _recipe(self) -> Recipe:
+        name = _OWN if callable(self.backbone) else self.backbone
+        return Recipe(
+            self._build,
+            own=name == _OWN,
+            contrastive=self.contrastive,
+            penalty=_PENALTIES.get(name, _PENALTY) if self.penalty is None else self.penalty,
+            learning_rate=self.learning_rate or (RATE if name == "lr" else None),
+            batch_size=self.batch_size,
+            epochs=self.epochs,
+        )
+
+    def _build(self, sizes: tuple[int, ...], numeric: int, generator: Generator) -> nn.Module:
         if isinstance(self.backbone, nn.Module):
             return copy.deepcopy(self.backbone)
-        return partial(BACKBONES.get(self.backbone, self.backbone), **self.options)(*shape)
+        build = self.backbone if callable(self.backbone) else BACKBONES[self.backbone]
+        return build(sizes, numeric, generator, **self.options)
 
     def fit(self, log: Any, *, valid: Any = None, **options: Any) -> Posterior:  # type: ignore[override]
-        """Fit a table with a row for each impression. Other options are as for `update`.
+        """Fit a table, or a path, with a row for each impression. Options are as for `update`.
 
         Training stops when `valid` no longer improves, and keeps its best state. Without `valid`,
         a tenth of the rows is held out for that.
         """
         if options.pop("method", "svi") != "svi":
             raise DataError("A network has no prior to sample from. Use the default method.")
+        known = list(inspect.signature(Posterior.update).parameters)[2:]
+        if unknown := [name for name in options if name not in known]:
+            raise DataError(
+                f"fit has no option {unknown[0]!r}. Its options are {listed(known)}; "
+                "the backbone's settings go to bc.CTR(...)."
+            )
         logs = self.chunks(log)
-        first = next(logs, None)
-        model = replace(self, fields=self.fields or (list(first.features) if first else ()))
-        return Posterior(Fit.start(model)).update(
-            chain([first] if first else [], logs), valid=valid, **options
-        )
+        if (first := next(logs, None)) is None:
+            raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
+        start = Posterior(Fit.start(replace(self, fields=self.fields or _fields_of(first))))
+        return start.update(chain([first], logs), valid=valid, **options)
+
+    @property
+    def no_outcome(self) -> str:
+        return "CTR needs a column called `click`. Add one, or rename the one that has the clicks."
 
     def chunks(self, source: Any) -> Iterator[ClickLog]:
-        for log in cell_logs(source, {"click": "click"}, self.categorical, self.numeric):
-            taken = {name: f"{name}_" for name in (*RESERVED, "query", "doc")}
-            log.features = log.features.rename(columns=taken)
-            yield log
+        roles = {"click": "click"}
+        return cell_logs(source, roles, self.categorical, self.numeric, self.fields or None)
 
     def usable(self, rows: Rows) -> tuple[Rows, dict[str, int]]:
+        if self.negative_rate == 1:
+            return rows, {}
         odds = np.full(len(rows), -math.log(self.negative_rate), np.float32)
-        return rows.adding(**{_ODDS_OF_SAMPLING: odds}) if self.negative_rate < 1 else rows, {}
+        return rows.adding(**{_ODDS_OF_SAMPLING: odds}), {}
 
     def settings(self) -> dict[str, Any]:
-        values = super().settings()
-        backbone = _OWN if callable(self.backbone) else self.backbone
-        return values | {
-            "backbone": backbone,
-            "contrastive": self.contrastive and asdict(self.contrastive),
-        }
+        contrastive = self.contrastive and asdict(self.contrastive)
+        own = {"backbone": _OWN, "options": {}} if callable(self.backbone) else {}
+        return super().settings() | {"contrastive": contrastive} | own
 
     def with_fields_of(self, settings: dict[str, Any]) -> "CTR":
         return replace(self, fields=self.fields or settings.get("fields", ()))
@@ -152,5 +207,60 @@ class CTR(Model):
     def from_settings(cls, settings: dict[str, Any], attached: dict[str, np.ndarray]) -> "CTR":
         if settings["backbone"] == _OWN:
             raise DataError("This file needs your own module: use bc.load(path, model=the_model).")
-        contrastive = settings["contrastive"] and CL4CTR(**settings["contrastive"])
+        contrastive: Any = settings["contrastive"] and CL4CTR(**settings["contrastive"])
         return cls(**settings | {"contrastive": contrastive})
+
+
+def _fields_of(log: ClickLog) -> list[str]:
+    """Every column but what follows from a click, and the ids of a click log's pages."""
+    columns = [given_name(name) for name in log.features]
+    left_out = ("satisfied", "page") if find("doc", columns) else ("satisfied",)
+    if not (fields := [name for name in columns if plain(name) not in left_out]):
+        raise DataError("The table has no column to predict clicks from. Add a field or more.")
+    return fields
+
+
+def _backbone(given: Any) -> Any:
+    name = str(given).lower().replace("-", "").replace("_", "")
+    if not callable(given) and name not in BACKBONES:
+        raise DataError(f"backbone must be {listed(list(BACKBONES))} or a module, not {given!r}.")
+    return given if callable(given) else name
+
+
+def _options(backbone: Any, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise DataError(f"options must be a dict, such as {{'dim': 16}}, not {given!r}.")
+    if isinstance(backbone, nn.Module):
+        if given:
+            raise DataError("A module that is already built takes no options.")
+        return {}
+    if callable(backbone):
+        try:
+            inspect.signature(backbone).bind((), 0, None, **given)
+        except TypeError as error:
+            raise DataError(
+                f"The backbone is built as backbone(sizes, numeric, generator, **options): {error}."
+            ) from None
+        return dict(given)
+    known = list(inspect.signature(BACKBONES[backbone]).parameters)[3:]
+    for name in given:
+        if name not in known:
+            raise DataError(f"{backbone} has no option {name!r}. It has {listed(known) or 'none'}.")
+    return {name: _option(name, value) for name, value in given.items()}
+
+
+def _option(name: str, value: Any) -> Any:
+    if name == "dropout":
+        return 0.0 if value == 0 else _positive(name, value, 0.99)
+    if name == "hidden":
+        widths = value if isinstance(value, list | tuple) else [value]
+        return [_option("each width in hidden", width) for width in widths]
+    if whole_number(name, value, 1) > _WIDEST:
+        raise DataError(f"{name} can be at most {_WIDEST:,}, not {value}.")
+    return int(value)
+
+
+def _positive(name: str, value: Any, most: float) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) <= most):
+        raise DataError(f"{name} must be above 0 and at most {most:g}, not {value!r}.")
+    return float(value)

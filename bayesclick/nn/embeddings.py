@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.nn import functional
 
 from bayesclick.errors import DataError
 from bayesclick.nn.layers import normal
@@ -16,7 +17,7 @@ class FieldEmbeddings(nn.Module):
     A categorical field's codes count from 0. Any code outside its vocabulary, such as -1, is an
     unseen value and gets the mean of the field's vectors. A factorisation machine's logit is then
     the mean of its logits over the known values, which a zero vector would not give. A numeric
-    field is its number times one vector; a missing number (NaN) counts as 0, the standardised mean.
+    field is its number times one vector; a missing number (NaN) has a vector of its own.
 
     Parameters
     ----------
@@ -30,6 +31,11 @@ class FieldEmbeddings(nn.Module):
         The source of the first vectors. They are made on its device.
     scale
         The standard deviation of their entries.
+
+    Attributes
+    ----------
+    sparse
+        As for `torch.nn.Embedding`: whether the table's gradient holds only the rows used.
     """
 
     def __init__(
@@ -48,8 +54,10 @@ class FieldEmbeddings(nn.Module):
         self.fields = len(sizes) + numeric
         self.dim = dim
         self.scale = scale
+        self.sparse = False
         self.table = nn.Parameter(normal((sum(sizes), dim), scale, generator))
         self.directions = nn.Parameter(normal((numeric, dim), scale, generator))
+        self.missing = nn.Parameter(torch.zeros_like(self.directions))
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Embed integer ``[rows, categorical]`` and float ``[rows, numeric]``.
@@ -61,12 +69,14 @@ class FieldEmbeddings(nn.Module):
                 f"Expected codes [rows, {len(self.sizes)}] and numbers [rows, {self.numeric}], "
                 f"but got {list(codes.shape)} and {list(numbers.shape)}."
             )
-        table, index = self._locate(codes)
-        embedded = table.index_select(0, index.flatten()).view(*codes.shape, self.dim)
+        embedded = self._vectors(self._places(codes).flatten()).view(*codes.shape, self.dim)
         if not self.numeric:
             return embedded
-        numbers = numbers.to(table).masked_fill(numbers.isnan(), 0)
-        return torch.cat([embedded, numbers[..., None] * self.directions], 1)
+        numbers = numbers.to(self.table)[..., None]
+        scaled = numbers.nan_to_num() * self.directions
+        if (missing := numbers.isnan()).any():
+            scaled = torch.where(missing, self.missing, scaled)
+        return torch.cat([embedded, scaled], 1)
 
     def distinct(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         """Embed each distinct value in `codes` once.
@@ -74,11 +84,10 @@ class FieldEmbeddings(nn.Module):
         Returns the vectors, ``[values, dim]``, and how many rows hold each in each field,
         ``[categorical, values]``.
         """
-        table, index = self._locate(codes)
-        values, which = index.unique(return_inverse=True)
-        counts = table.new_zeros(len(self.sizes), len(values))
-        counts.scatter_add_(1, which.T, table.new_ones(()).expand(which.T.shape))
-        return table.index_select(0, values), counts
+        values, which = self._places(codes).unique(return_inverse=True)
+        counts = self.table.new_zeros(len(self.sizes), len(values))
+        counts.scatter_add_(1, which.T, self.table.new_ones(()).expand(which.T.shape))
+        return self._vectors(values), counts
 
     def grow(self, sizes: Sequence[int], generator: Generator) -> None:
         """Enlarge the vocabularies to `sizes`, in place.
@@ -101,20 +110,27 @@ class FieldEmbeddings(nn.Module):
         self.table = nn.Parameter(torch.cat(blocks), self.table.requires_grad)
         self.sizes = sizes
 
-    def _locate(self, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a table that holds a vector for every code, and each code's row in it."""
+    def _places(self, codes: Tensor) -> Tensor:
+        """Return each code's row in the table; if unseen, its field, counted back from -1."""
         sizes = torch.tensor(self.sizes, dtype=torch.int64, device=codes.device)
-        index = codes + (sizes.cumsum(0) - sizes)
-        unseen = (codes < 0) | (codes >= sizes)
+        places, unseen = codes + (sizes.cumsum(0) - sizes), (codes < 0) | (codes >= sizes)
         if not unseen.any():
-            return self.table, index
-        means = [block.sum(0) / max(len(block), 1) for block in self.table.split(self.sizes)]
-        spare = len(self.table) + torch.arange(len(sizes), device=codes.device)
-        return torch.cat([self.table, torch.stack(means)]), torch.where(unseen, spare, index)
+            return places
+        return torch.where(unseen, torch.arange(-len(sizes), 0, device=codes.device), places)
+
+    def _vectors(self, places: Tensor) -> Tensor:
+        if len(places) and places.min() < 0:
+            means = [block.sum(0) / max(len(block), 1) for block in self.table.split(self.sizes)]
+            known = self._vectors(places.clamp(min=0)) if len(self.table) else 0.0
+            unseen = torch.stack(means)[places.clamp(max=-1)]
+            return torch.where(places[:, None] < 0, unseen, known)
+        if self.sparse:
+            return functional.embedding(places, self.table, sparse=True)
+        return self.table.index_select(0, places)
 
 
 def grow(module: nn.Module, sizes: Sequence[int], generator: Generator) -> None:
-    """Grow every `FieldEmbeddings` inside `module`, which may be a user's own, to `sizes`."""
+    """Make room for `sizes` in every `FieldEmbeddings` of `module`, which may be a user's own."""
     for part in module.modules():
-        if isinstance(part, FieldEmbeddings):
-            part.grow(sizes, generator)
+        if isinstance(part, FieldEmbeddings) and len(part.sizes) == len(sizes):
+            part.grow(tuple(map(max, part.sizes, sizes)), generator)
