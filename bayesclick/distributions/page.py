@@ -5,10 +5,12 @@ from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
+from bayesclick.distributions.binomial import BinomialLogProb
 from bayesclick.distributions.recursion import PageLogProb, advance, branches, walk
 
 ByLastClick = Callable[[Tensor, slice], Tensor]
@@ -55,7 +57,7 @@ class Chain(TorchDistribution):
         self._chances = (attract, after_click, after_skip, *self._more_chances())
         self._remembers = any(callable(chance) for chance in self._chances)
         top = self._at(shown.new_zeros((*shown.shape[:-1], 1), dtype=torch.long), slice(1), False)
-        pages = torch.broadcast_shapes(shown.shape[:-1], *(x.shape[:-1] for x in top))
+        pages = torch.Size(np.broadcast_shapes(shown.shape[:-1], *(x.shape[:-1] for x in top)))
         super().__init__(pages, shown.shape[-1:], validate_args=False)
 
     def _more_chances(self) -> tuple[Chance, ...]:
@@ -63,7 +65,7 @@ class Chain(TorchDistribution):
 
     @cached_property
     def _padded(self) -> bool:
-        return not bool(self.shown[..., -1].min())
+        return not self.shown[..., -1].min()
 
     def _at(self, last: Tensor | None, results: slice, masked: bool = True) -> list[Tensor]:
         """Every chance at some results, given the last click above them."""
@@ -186,4 +188,4 @@ class Examined(Chain):
         chance = self.conditional(value)
         if self._padded:  # keeps log 0, and its gradient, out of the padding
             chance = chance + (self.shown == 0) / 2
-        return (value * chance.log() + (self.shown - value) * (-chance).log1p()).sum(-1)
+        return BinomialLogProb.apply(chance, value, self.shown - value).sum(-1)

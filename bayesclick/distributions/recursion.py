@@ -5,6 +5,7 @@ Tensors here have the rank as their *first* dimension, so that each step reads c
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,7 @@ def advance(
 
 def walk(skipped: Tensor, acts: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
     """Each result's outcome chance, and the chance of having reached it, down a whole page."""
-    looking, outcomes = [acts.new_ones(torch.broadcast_shapes(acts.shape, goes_on.shape)[1:])], []
+    looking, outcomes = [acts.new_ones(np.broadcast_shapes(acts.shape, goes_on.shape)[1:])], []
     for step in zip(skipped, acts, goes_on, strict=True):
         outcome, reached = advance(looking[-1], *step)
         outcomes.append(outcome)

@@ -41,13 +41,14 @@ class Scene:
         self.guide, pairs = guide.reaching(rows), guide.pairs_near(rows.keys)
         if guide.parts:
             pairs = pairs.described_by(rows, guide.trait_names, unseen_only=True)
-        self.belief = Belief(self.guide, pairs)
+        self.belief = Belief(self.guide, pairs, logged * guide.usual_ranks.reliability)
         self.places = np.searchsorted(self.belief.pairs.keys, rows.keys)
         unseen = self.belief.pairs.counts[0, self.places] == 0
         self.rows, self.reranks = rows, logged and bool(unseen.any())
         if self.reranks:
             offset = np.log(rows.columns["rank"], dtype=np.float32)
-            offset -= USUAL_RANK_CENTRE + guide.unseen_rank
+            offset -= USUAL_RANK_CENTRE + guide.usual_ranks.mean
+            offset *= guide.usual_ranks.reliability
             self.rows = rows.adding(usual_rank=offset * unseen.take(rows.columns["pair"]))
 
     def _tables(

@@ -1,5 +1,6 @@
 """The posterior over some queries' pairs, derived from a guide when it is asked for."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,19 +9,26 @@ from scipy import sparse
 from bayesclick.inference.evidence import Pairs, scale_rows, widened
 from bayesclick.inference.guide import Guide, Samples
 from bayesclick.inference.newton import coupling
+from bayesclick.inference.terms import USUAL_RANK
 from bayesclick.inference.unknowns import Unknowns
 
 
 class Belief:
-    """A joint Gaussian over the totals of `pairs` and the shared weights."""
+    """A joint Gaussian over the totals of `pairs` and the shared weights.
 
-    def __init__(self, guide: Guide, pairs: Pairs) -> None:
-        self.guide, self.pairs = guide, pairs
-        self.unknowns = Unknowns(
-            guide.heads, guide.weights, pairs, guide.unseen_rank, parts=guide.parts
-        )
+    `rank_known` is the share of an unseen pair's usual rank that the caller will supply.
+    """
+
+    def __init__(self, guide: Guide, pairs: Pairs, rank_known: float = 0.0) -> None:
+        self.guide, self.pairs, usual = guide, pairs, guide.usual_ranks
+        self.unknowns = Unknowns(guide.heads, guide.weights, pairs, usual.mean, parts=guide.parts)
         self.tiers = self.unknowns.tiers(pairs.own, guide.precisions)
         self.cross = [widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross]
+        for k, (head, tier) in enumerate(zip(self.unknowns.local_heads, self.tiers, strict=True)):
+            if head.term(USUAL_RANK.name) and not self._seen.all():
+                (slope,) = guide.mean[guide.weights.members(head.table(USUAL_RANK))]
+                doubt = slope**2 * usual.variance * (1 - rank_known) * ~self._seen
+                self.tiers[k] = replace(tier, doubt=tier.doubt + doubt)
 
     @cached_property
     def totals(self) -> np.ndarray:

@@ -22,24 +22,34 @@ from bayesclick.inference.terms import Head
 BATCH_RESULTS = {"cpu": 81_920, "cuda": 5_000_000}
 
 
-_THIN_SHARE = 0.25  # of a batch's results, above which it needs the finer rule
+_THIN, _THICK = (
+    30,
+    200,
+)  # impressions of a pair: below one its posterior is wide, above the other narrow
 
 
 class Rule(NamedTuple):
-    """Gauss-Hermite quadrature: [draw, 1] standard normal `nodes`, and their `shares`."""
+    """Quadrature: [draw, 1] standard normal `nodes`, and their `shares`.
+
+    If `dealt`, a page meets just one of the nodes, in turn.
+    """
 
     nodes: Tensor
     shares: Tensor
+    dealt: bool
 
     @classmethod
-    def for_results(cls, thin: np.ndarray, device: torch.device) -> "Rule":
-        """An antithetic pair, with the mean as a third draw where posteriors are wide.
+    def for_results(cls, shown: np.ndarray, device: torch.device, can_deal: bool = False) -> "Rule":
+        """The cheapest rule that will do for results whose pairs have been `shown` so often.
 
-        There two draws miss the tail that rare clicks come from, which biases the fit.
+        That is an antithetic pair of draws. Wide posteriors get the mean as a third, since two miss
+        the tail that rare clicks come from. Narrow ones have pages enough to share the pair.
         """
-        nodes, shares = np.polynomial.hermite_e.hermegauss(2 + int(thin.mean() > _THIN_SHARE))
-        parts = nodes[:, None], shares / shares.sum()
-        return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in parts))
+        dealt = can_deal and bool((shown < _THICK).mean() < 0.1)
+        nodes, shares = np.polynomial.hermite_e.hermegauss(2 + int((shown < _THIN).mean() > 0.25))
+        parts = nodes[:, None], shares / (shares[0] if dealt else shares.sum())
+        rule = (torch.tensor(x, dtype=torch.float32, device=device) for x in parts)
+        return cls(next(rule), next(rule), dealt)
 
 
 class Batch(NamedTuple):
@@ -102,16 +112,16 @@ class _Keys:
 
 
 def contexts(
-    model: Program, heads: tuple[Head, ...], rows: Rows, thin: np.ndarray, device: torch.device
+    model: Program, heads: tuple[Head, ...], rows: Rows, shown: np.ndarray, device: torch.device
 ) -> tuple[Rows, list[Batch]]:
     """The chunk's contexts, with the `count` of each, and the batches that visit them.
 
-    `thin` marks the pairs that have been shown little.
+    `shown` is each pair's impressions so far.
     """
     size = BATCH_RESULTS.get(device.type, BATCH_RESULTS["cpu"])
     if model.coupling == "rows":
         merged = replace(rows, starts=np.arange(rows.starts[-1] + 1))
-        return merged, _in_order(merged, thin, size, device)
+        return merged, _in_order(merged, shown, size, device)
     reads = {name for head in heads for term in head.direct_terms for name in term.reads}
     counted = model.coupling == "counts"
     keys = _Keys(
@@ -128,35 +138,37 @@ def contexts(
             count=np.diff(starts, append=len(ordered)).astype(np.float32),
             click=np.add.reduceat(ordered & 1, starts).astype(np.float32),
         )
-        return merged, _in_order(merged, thin, size, device)
+        return merged, _in_order(merged, shown, size, device)
 
-    found, shown, result, start = [], [], [], 0
-    top = rows.column("pair", rows.starts[:-1])
-    for pages in batches(
-        rows, size, device=device, key=top + len(thin) * _thin_query(rows, thin)[top]
-    ):
-        used, places = distinct(keys.keys.take(pages.positions()).ravel())
+    found, counts, result, start = [], [], [], 0
+    for pages in batches(rows, size, device=device, key=_page_order(rows, shown)):
+        positions = pages.positions()
+        used, places = distinct(keys.keys.take(positions).ravel())
         real = places if pages.mask is None else places[pages.mask.ravel()]
         found.append(used)
-        shown.append(np.bincount(real, minlength=len(used)).astype(np.float32))
-        rule = Rule.for_results(thin.take(rows.column("pair", pages.positions()[:, ::16])), device)
+        counts.append(np.bincount(real, minlength=len(used)))
+        typical = positions[:, ::16] if pages.mask is None else positions[pages.mask][::13]
+        rule = Rule.for_results(shown.take(rows.column("pair", typical)), device, can_deal=True)
+        if rule.dealt:
+            places.reshape(positions.shape)[:, 1::2] += len(used)
         index = torch.from_numpy(places).to(device)
         result.append(Batch(pages, slice(start, start := start + len(used)), index, rule))
     nothing = keys.keys[:0]
     merged = keys.decode(np.concatenate([nothing, *found]))
-    return merged.adding(count=np.concatenate([nothing, *shown], dtype=float)), result
+    return merged.adding(count=np.concatenate([nothing, *counts], dtype=np.float32)), result
 
 
-def _thin_query(rows: Rows, thin: np.ndarray) -> np.ndarray:
-    """For each pair, whether most of its query's pairs are thin."""
-    query = rows.by_pair["query"]
-    return (np.bincount(query, thin) > 0.75 * np.bincount(query)).take(query)
+def _page_order(rows: Rows, shown: np.ndarray) -> np.ndarray:
+    """By which rule a page needs, and then by query, so that a batch meets few pairs."""
+    query, top = rows.by_pair["query"], rows.column("pair", rows.starts[:-1])
+    typical = np.bincount(query, shown**2) / np.bincount(query, shown).clip(1)
+    return top + len(shown) * np.digitize(typical, [1.5 * _THIN, 2 * _THICK]).take(query.take(top))
 
 
-def _in_order(rows: Rows, thin: np.ndarray, size: int, device: torch.device) -> list[Batch]:
-    result = []
+def _in_order(rows: Rows, shown: np.ndarray, size: int, device: torch.device) -> list[Batch]:
+    result, size = [], size // 2  # second derivatives keep twice as much in cache
     for start in range(0, len(rows), size):
         span = slice(start, min(start + size, len(rows)))
-        rule = Rule.for_results(thin.take(rows.columns["pair"][span]), device)
+        rule = Rule.for_results(shown.take(rows.columns["pair"][span]), device)
         result.append(Batch(Pages(rows, np.r_[span], device=device), span, None, rule))
     return result

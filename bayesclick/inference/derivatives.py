@@ -1,7 +1,7 @@
 """The expected log-likelihood of one batch, with its slope and curvature in each score."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ def differentiate(
     model: Program,
     heads: tuple[Head, ...],
     batch: Batch,
-    draws: Mapping[str, Tensor],
+    draws: dict[str, Tensor],
     wanted: Collection[tuple[str, str]],
 ) -> Derivatives:
     """Run the program at the batch's few draws, and average over them.
@@ -41,8 +41,10 @@ def differentiate(
         The pairs of heads whose curvature to find. Where results are coupled, only a head's own.
     """
     places, (depth, pages) = batch.places, (batch.pages.depth, len(batch.pages))
-    leaves, density = {}, {}
+    places, leaves, density = None if places is None else places.long(), {}, {}
     for head in heads:
+        if head.constant and batch.rule.dealt:
+            draws[head.name] = draws[head.name].mean(0, keepdim=True)
         x = draws[head.name]
         value = link(head, x)
         if head.link == "probit":
@@ -51,7 +53,7 @@ def differentiate(
         if places is None:
             value = value.expand(len(x), pages)
         elif not head.constant:
-            value = value.index_select(1, places)
+            value = (value.view(1, -1) if batch.rule.dealt else value).index_select(1, places)
         leaves[head.name] = value.requires_grad_()
 
     def answer(head: Head, _: object) -> Tensor:
@@ -84,13 +86,13 @@ def differentiate(
     curvature = {(k, j): in_score(values, k, j) for (k, j), values in second.items()}
     for k, j in curvature:
         if k == j and k in density:  # the link's own bend
-            curvature[k, k] = curvature[k, k].addcmul(slope[k], draws[k])
+            curvature[k, k].addcmul_(slope[k], draws[k])
 
     def average(values: Tensor, name: str) -> Tensor:
-        return (batch.rule.shares @ values).sum_to_size(draws[name].shape[1:])
+        return (batch.rule.shares[: len(values)] @ values).sum_to_size(draws[name].shape[1:])
 
     return Derivatives(
-        expected.detach() @ batch.rule.shares.double(),
+        expected.detach() @ batch.rule.shares[: len(expected)].double(),
         {name: average(values, name) for name, values in slope.items()},
         {(k, j): average(values, k) for (k, j), values in curvature.items()},
     )
@@ -98,8 +100,7 @@ def differentiate(
 
 def _by_context(values: Tensor, places: Tensor, like: Tensor) -> Tensor:
     sums = torch.zeros_like(like)
-    for total, draw in zip(sums, values, strict=True):
-        total.index_add_(0, places, draw)
+    sums.view(len(values), -1).scatter_add_(1, places.expand_as(values), values)
     return sums
 
 
@@ -110,8 +111,7 @@ def _second_derivatives(
     result = {}
     for j in dict.fromkeys(j for _, j in wanted):
         names = [k for k, other in wanted if other == j]
-        found = torch.autograd.grad(
-            -first[j].sum(), [leaves[k] for k in names], retain_graph=True, materialize_grads=True
-        )
+        total, inputs = -first[j].sum(), [leaves[k] for k in names]
+        found = torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
         result |= {(k, j): values for k, values in zip(names, found, strict=True)}
     return result

@@ -12,6 +12,7 @@ from bayesclick.data.numbering import padded, run_starts
 from bayesclick.data.rows import Rows, docs_of, queries_of
 from bayesclick.inference.evidence import Pairs, widened
 from bayesclick.inference.parts import Part
+from bayesclick.inference.rank_effects import UsualRanks
 from bayesclick.inference.terms import Head, Popularity, Term, UsualRank
 from bayesclick.inference.unknowns import Precisions, first_precisions
 from bayesclick.inference.weights import Weights
@@ -47,8 +48,6 @@ class Guide:
         [2, weight]: each weight's multiplier, and its square, summed over all impressions.
     exposed
         How many impressions that is, after any discount.
-    unseen_rank
-        The usual rank of a pair that was never shown: the mean over pairs.
     pending
         Impressions taken in since the prior scales were last learned.
     anchor
@@ -72,7 +71,7 @@ class Guide:
     curvature: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0)))
     exposure: np.ndarray = _empty(2, 0)
     exposed: float = 0.0
-    unseen_rank: float = 0.0
+    usual_ranks: UsualRanks = field(default_factory=UsualRanks)
     pending: int = 0
     anchor: tuple[float, float] = (0.0, 1.0)
     parts: dict[str, Part] = field(default_factory=dict)

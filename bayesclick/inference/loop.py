@@ -13,8 +13,9 @@ from bayesclick.inference.evidence import Curvature, Pairs
 from bayesclick.inference.guide import Guide
 from bayesclick.inference.lessons import settle_with_parts
 from bayesclick.inference.newton import System
+from bayesclick.inference.popularity import recounted
 from bayesclick.inference.program import Program
-from bayesclick.inference.rank_effects import ranker_slope
+from bayesclick.inference.rank_effects import UsualRanks, ranker_slope
 from bayesclick.inference.settle import MOST_PASSES, Quadratic, Settled, Settler
 from bayesclick.inference.sweep import Sweep
 from bayesclick.inference.team import Team
@@ -35,9 +36,11 @@ class Absorbed(NamedTuple):
 
 def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1.0) -> Absorbed:
     """The guide after seeing `rows`, with the earlier evidence multiplied by `keep`."""
-    team, rng = work.team, np.random.default_rng([*work.seed, work.team.rank])
+    team, rng = work.team, np.random.default_rng(work.seed)
     rows, before = guide.completed(rows, learning=True), replace(guide, samples=None)
+    before = recounted(before, rows)
     guide = before.reaching(rows, model.heads(tuple(rows.columns)))
+    guide = replace(guide, parts={k: part.discounted(keep) for k, part in guide.parts.items()})
     known, arriving, pages = team.sum(np.array([len(guide.settled), rows.starts[-1], len(rows)]))
     # Learning the scales moves every pair, so among many it waits until the work is in proportion.
     pending = int(guide.pending + arriving)
@@ -62,14 +65,11 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
     old = stored if whole else _with_other_queries(stored, before, belief, team)
 
     start = guide
-    if (
-        not len(before.weights)
-        and pages >= _WARM_UP_FROM
-        and work.passes == MOST_PASSES
-        and not guide.parts
-    ):
-        sample = np.sort(rng.choice(len(rows), len(rows) // _WARM_UP_SHARE, replace=False))
-        rough = replace(work, tolerance=10 * work.tolerance)
+    if not len(before.weights) and pages >= _WARM_UP_FROM and work.passes > 1 and not guide.parts:
+        sample = np.sort(
+            rng.spawn(1)[0].choice(len(rows), len(rows) // _WARM_UP_SHARE, replace=False)
+        )
+        rough = replace(work, passes=MOST_PASSES, tolerance=5 * work.tolerance)
         start = absorb(
             replace(guide, settled=before.settled), model, rows.take(sample), rough
         ).guide
@@ -88,7 +88,9 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
     settler = Settler(sweep, old, learn_scales=whole)
     point = np.r_[belief.totals.ravel(), start.mean]
     precisions = guide.precisions | {table: start.precisions[table] for table in unknowns.learned}
-    state = settler.first_state(point, precisions, shown, exposure[1])
+    state = settler.first_state(
+        point, precisions, shown, exposure[1], old_pairs if start is guide else start.settled
+    )
     settled, settler = settle_with_parts(settler, state, usable, work, rng)
 
     pairs, slope, curvature = _evidence(unknowns, stored, settled)
@@ -106,9 +108,8 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
         exposed=float(keep * guide.exposed + arriving),
     )
     if whole:
-        total, count = team.sum(np.array([pairs.usual_rank(0).sum(), len(pairs)]))
-        nothing, typical = pairs.take(np.arange(0)), float(total / max(count, 1))
-        guide = replace(guide, settled=pairs, recent=nothing, unseen_rank=typical, pending=0)
+        nothing, usual = pairs.take(np.arange(0)), UsualRanks.of(pairs, team)
+        guide = replace(guide, settled=pairs, recent=nothing, usual_ranks=usual, pending=0)
     else:
         guide = replace(guide, recent=guide.recent.overridden_by(pairs), pending=pending)
     return Absorbed(guide, settled.elbo, settled.converged, left_out)

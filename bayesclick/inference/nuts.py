@@ -51,6 +51,7 @@ class _Coordinates:
         self.sizes = [len(unknowns.learned), len(guide.few), len(guide.independent), *local]
         self.order = np.argsort(np.r_[guide.few, guide.independent])
         self.cross = [x.tocoo() for x in self.belief.cross]
+        self.free = unknowns.shared_precision(guide.precisions) * guide.variance
         self.members = {
             table: guide.weights.find(table, term.levels(rows).astype(np.int64))
             for table, term in guide.weights.terms.items()
@@ -64,13 +65,17 @@ class _Coordinates:
         sites, jacobian = {}, flat.new_zeros(())
         for table, z in zip(self.unknowns.learned, scales, strict=True):
             precision[table] = precision[table] * (z * _LOG_PRECISION_SD).exp()
-            sites[f"{table}.precision"] = precision[table]
+            sites[f"{table}_precision"] = precision[table]
             jacobian = jacobian + precision[table].log()
 
         spread = tensor(guide.variance[guide.independent] ** 0.5)
-        shared = (
-            tensor(guide.mean) + torch.cat([tensor(guide.root) @ few, spread * many])[self.order]
-        )
+        shared = tensor(guide.mean - guide.weights.prior_mean)
+        shared = shared + torch.cat([tensor(guide.root) @ few, spread * many])[self.order]
+        # A weight follows its table's scale as far as the evidence leaves it free.
+        grown = torch.stack([precision[t] / guide.precisions[t] for t in guide.weights.terms]).log()
+        stretch = -grown[guide.weights.table_of] * tensor(self.free) / 2
+        shared = tensor(guide.weights.prior_mean) + shared * stretch.exp()
+        jacobian = jacobian + stretch.sum()
         weights = {t: shared[m] - guide.weights.terms[t].mean for t, m in self.members.items()}
         totals = []
         for k, head in enumerate(self.unknowns.local_heads):
@@ -153,17 +158,23 @@ def _chain(
 ) -> tuple[list[Tensor], int]:
     """One chain's draws, and how many diverged. Chains run in turn, so notebooks need no forks."""
     generator = torch.Generator().manual_seed(seed)
-    kernel = NUTS(potential_fn=potential, step_size=0.3, adapt_mass_matrix=False, max_tree_depth=7)
     position = {"flat": torch.randn(size, generator=generator, dtype=torch.float64)}
-    kernel.initial_params, kept = position, []
-    for step in range(warmup + draws):
-        # Pyro draws from the global generator: lend it ours, and put the user's back.
-        with PYRO_STACK, poutine.block(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.set_rng_state(generator.get_state())
-            if not step:
-                kernel.setup(warmup)
-            position = kernel.sample(position)
-            generator.set_state(torch.get_rng_state())
-        kept.append(position["flat"].detach())
-        tick()
-    return kept[warmup:], len(kernel.diagnostics()["divergences"])
+    step_size, kept = size**-0.25, list[Tensor]()
+    for steps, adapting in ((warmup, True), (draws, False)):
+        # Near a standard normal half an orbit is enough; a longer path can circle past its U-turn.
+        depth = round(np.log2(3 / step_size).clip(3, 6))
+        options = {"adapt_step_size": adapting, "adapt_mass_matrix": False, "max_tree_depth": depth}
+        kernel = NUTS(potential_fn=potential, step_size=step_size, **options)
+        kernel.initial_params, kept = position, []
+        for step in range(steps):
+            # Pyro draws from the global generator: lend it ours, and put the user's back.
+            with PYRO_STACK, poutine.block(), torch.random.fork_rng([]), torch.enable_grad():
+                torch.set_rng_state(generator.get_state())
+                if not step:
+                    kernel.setup(steps * adapting)
+                position = kernel.sample(position)
+                generator.set_state(torch.get_rng_state())
+            kept.append(position["flat"].detach())
+            tick()
+        step_size = kernel.step_size
+    return kept, len(kernel.diagnostics()["divergences"])

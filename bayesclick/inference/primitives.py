@@ -38,8 +38,8 @@ class Site(NamedTuple):
 def probit(score: Tensor) -> Tensor:
     """Phi(score), kept off 0 and 1 by no more than rounding would move it."""
     limits = torch.finfo(score.dtype)
-    chance = torch.erfc(score * -math.sqrt(0.5)) * 0.5  # exact in the lower tail, unlike `ndtr`
-    return chance.clamp(limits.eps**2, 1 - limits.eps)
+    chance = (score * -math.sqrt(0.5)).erfc_().mul_(0.5)  # exact in the lower tail, unlike `ndtr`
+    return chance.clamp_(limits.eps**2, 1 - limits.eps)
 
 
 def link(head: Head, score: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
             continue
         if scale is None:
             hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE)
-            scale = pyro.sample(f"{name}.precision", hyperprior).rsqrt()[..., None]
+            scale = pyro.sample(f"{name}_precision", hyperprior).rsqrt()[..., None]
         # Sampled in units of the scale: most weights are weakly determined, where that mixes best.
         unit = dist.Normal(zero, zero + 1).expand([len(term.levels(pages.rows))]).to_event(1)
         table = term.mean + scale * pyro.sample(name, unit)
@@ -119,7 +119,7 @@ def compose(
         )
         for term in remembering:
             table, places = tables[term], torch.as_tensor(term.lookup(columns.__getitem__)[0])
-            draws = torch.broadcast_shapes(table.shape[:-1], places.shape[:-2])
+            draws = np.broadcast_shapes(table.shape[:-1], places.shape[:-2])
             index = places.to(table.device).expand(*draws, -1, -1)
             picked = table.expand(*draws, -1).gather(-1, index.flatten(-2))
             added.append(picked.view(index.shape))

@@ -11,6 +11,8 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_ndtr
 
+from bayesclick.data.separation import rank_variance
+from bayesclick.inference.evidence import Pairs
 from bayesclick.inference.team import Team
 
 _BINS_PER_LOG_RANK, _BINS = 8, 64
@@ -28,11 +30,11 @@ class Decay(NamedTuple):
 
 def decay(counts: np.ndarray, team: Team) -> Decay:
     """How much higher a pair's clicks lie than its impressions. `counts` is `Pairs.counts`."""
-    shown, clicks, total, squares, at_clicks = counts
-    mean = total / shown.clip(1)
-    variance = squares / shown.clip(1) - mean**2
-    moved = variance > 1e-5
-    sums = (at_clicks - clicks * mean)[moved].sum(), (clicks * variance)[moved].sum()
+    (shown, clicks, total, _, at_clicks), variance = counts, rank_variance(counts)
+    sums = (
+        (at_clicks - clicks * total / shown.clip(1))[variance > 0].sum(),
+        (clicks * variance).sum(),
+    )
     shift, information = team.sum(np.array(sums))
     return Decay(float(np.clip(shift / max(information, 1), -3, 0)), float(information))
 
@@ -59,3 +61,31 @@ def ranker_slope(counts: np.ndarray, team: Team) -> tuple[float, float]:
 
     slope = minimize(loss, np.zeros(2), tol=1e-7).x[1] * _TYPICAL_SPREAD
     return float(slope * precision / (1 + precision)), float((1 + precision) ** -0.5)
+
+
+class UsualRanks(NamedTuple):
+    """What to expect of the usual rank of a pair never shown.
+
+    Attributes
+    ----------
+    mean, variance
+        Over the known pairs, centred as the term is.
+    reliability
+        How far to believe one showing: the share of the variance in log rank that is between pairs.
+    """
+
+    mean: float = 0.0
+    variance: float = 0.0
+    reliability: float = 1.0
+
+    @classmethod
+    def of(cls, pairs: Pairs, team: Team) -> "UsualRanks":
+        usual, shown = pairs.usual_rank(0), pairs.counts[0]
+        moments = [(weight * usual**k).sum() for weight in (shown > 0, shown) for k in range(3)]
+        within = (shown * rank_variance(pairs.counts)).sum()
+        count, total, squares, *weighted, within = team.sum(np.array([*moments, within]))
+        mean, between = total / max(count, 1), weighted[2] - weighted[1] ** 2 / max(weighted[0], 1)
+        reliability = max(between, 0) / (max(between, 0) + within) if within else 1.0
+        return cls(
+            float(mean), float(max(squares / max(count, 1) - mean**2, 0)), float(reliability)
+        )

@@ -14,6 +14,8 @@ class Scales:
 
     Attributes
     ----------
+    values
+        The scales themselves.
     gradient, information
         The ELBO's slope in each, and its expected curvature once the means have followed.
     """
@@ -54,6 +56,7 @@ class Scales:
         sums += np.transpose([self._by_table(x) for x in (fixed, fixed**2, offset**2)])
 
         precision = np.array([precisions[table] for table in tables])
+        self.values = precision**-0.5
         gained, lost = sums[:, 0] / 2 + HYPER_SHAPE, precision * (sums[:, 2] / 2 + HYPER_RATE)
         self.gradient = gained - lost
         # Far from the optimum the expected curvature is too small: the second part holds it back.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bayesclick.inference.evidence import Curvature
+from bayesclick.inference.evidence import Curvature, Pairs
 from bayesclick.inference.local import Tier
 from bayesclick.inference.newton import System
 from bayesclick.inference.scales import Scales
@@ -20,12 +20,13 @@ from bayesclick.inference.unknowns import Precisions, dot
 logger = logging.getLogger(__name__)
 
 MOST_PASSES = 200
-TOLERANCE = 0.02  # the typical remaining step, in posterior standard deviations
+TOLERANCE = 0.04  # the typical remaining step, in posterior standard deviations
 _STEP_LIMIT = 1.0  # no score moves further in one step
-_STALE = 0.1  # how far scores may drift before the cross terms are taken again
+_STALE = 0.15  # how far scores may drift before the cross terms are taken again
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
 _GUESSED_CURVATURE = 0.15  # of one impression, before the first pass has measured it
 _FURTHEST_PEAK = 10.0
+_ELBO_NOISE = 1e-5  # quadrature makes the variances settle a little off the ELBO's own peak
 _MOST_RETREATS = 3
 _DAMPING = 0.6
 _RELAXATION = 0.8  # a variance moves this far to its target; all the way, it can oscillate
@@ -69,9 +70,17 @@ class Settler:
         self.local_size = old.curvature.own.size
 
     def first_state(
-        self, point: np.ndarray, precisions: Precisions, shown: np.ndarray, exposure: np.ndarray
+        self,
+        point: np.ndarray,
+        precisions: Precisions,
+        shown: np.ndarray,
+        exposure: np.ndarray,
+        earlier: Pairs,
     ) -> State:
-        own = self.old.curvature.own + _GUESSED_CURVATURE * shown
+        """Until a pass measures it, an impression is taken to weigh as those in `earlier` did."""
+        *evidence, count = self.team.sum(np.r_[earlier.own.sum(1), earlier.counts[0].sum()])
+        each = (np.array(evidence) + 100 * _GUESSED_CURVATURE) / (count + 100)
+        own = self.old.curvature.own + each[:, None] * shown
         diagonal = self.old_diagonal.clip(0) + _GUESSED_CURVATURE * exposure
         return State(point, own, diagonal, precisions)
 
@@ -179,8 +188,9 @@ class Settler:
         means, rescale = np.split(step, [len(variance)])
         means = means / np.sqrt(variance)
         few = np.abs(means[self.local_size + self.unknowns.weights.few]).max(initial=0)
-        rescale = np.abs(rescale) * np.sqrt(scales.information).clip(max=10)
-        return float(max(self._typical(means), few / 5, rescale.max(initial=0) / 5))
+        # A scale has settled when it moves little beside its own uncertainty, or on the score's scale.
+        rescale = np.abs(rescale) * np.minimum(np.sqrt(scales.information) / 5, 4 * scales.values)
+        return float(max(self._typical(means), few / 8, rescale.max(initial=0)))
 
     def run(
         self, state: State, passes: int, tolerance: float, tick: Callable[[], object]
@@ -193,14 +203,16 @@ class Settler:
             elbo, gradient, found = self.evaluate(state, stale)
             tick()
             if elbos and count < passes and retreats < _MOST_RETREATS:
-                share = self._retreat(elbo - min(elbos[-2:]), move, slope, gradient)
+                share = self._retreat(
+                    elbo - min(elbos[-2:]) + _ELBO_NOISE * abs(elbo), move, slope, gradient
+                )
                 if share < 1:
                     logger.debug("pass %d: the ELBO fell to %.2f", count, elbo)
                     move, retreats = move * share, retreats + 1
                     state = self._moved(accepted, move)
                     continue
             elbos.append(elbo)
-            travelled = self._typical(move) if len(move) else np.inf
+            travelled = self._typical(move[: len(gradient)]) if len(move) else np.inf
             own = self._own(found)
             state = replace(
                 state, own=own if count < 3 else state.own + _RELAXATION * (own - state.own)
@@ -229,7 +241,10 @@ class Settler:
             logger.debug("pass %d: ELBO %.2f, step %.3f, cross terms %s", count, elbo, size, stale)
             if (size < tolerance and count > 1) or count == passes:
                 break
-            drift += self._typical(move)
+            drift += (
+                self._typical(move[: len(gradient)])
+                + np.abs(move[len(gradient) :]).max(initial=0) / 8
+            )
             accepted, state = state, self._moved(state, move)
 
         curvature, last = curvature if stale else self.curvature(found), self._moved(state, move)

@@ -17,7 +17,6 @@ from bayesclick.inference.evidence import Curvature, scale_rows
 from bayesclick.inference.program import Program
 from bayesclick.inference.unknowns import Unknowns
 
-_OFTEN_SHOWN = 30  # impressions after which a pair's posterior is narrow
 NUDGE = 0.02  # a finite difference in a score: well above float32's noise, and short of any bend
 
 Scores = dict[str, tuple[Tensor, Tensor]]
@@ -31,6 +30,18 @@ class Pass(NamedTuple):
     derivatives: Derivatives
     gradient: np.ndarray
     own: np.ndarray
+
+
+def _coins(contexts: Rows, rng: np.random.Generator) -> np.ndarray:
+    """Random bits that depend on the context alone, and not on which batch or shard holds it."""
+    mixers = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
+    state = (contexts.keys.astype(np.uint64) + 1).take(contexts.columns["pair"])
+    for name, mixer in zip(("rank", "last_click"), mixers, strict=True):
+        state *= mixer
+        state ^= state >> 29
+        if name in contexts.columns:
+            state += contexts.columns[name].astype(np.uint64)
+    return (state * mixers[0] >> 32).astype(np.uint32)
 
 
 class Sweep:
@@ -48,15 +59,17 @@ class Sweep:
         # Broader heads last: a cross term is exact when taken along the broader of its two heads.
         self.heads = tuple(sorted(unknowns.heads, key=lambda head: (not head.local, head.constant)))
         places = np.searchsorted(unknowns.pairs.keys, rows.keys)
-        thin = unknowns.pairs.counts[0, places] < _OFTEN_SHOWN
-        self.contexts, self.batches = contexts(model, self.heads, rows, thin, device)
+        shown = unknowns.pairs.counts[0, places]
+        self.contexts, self.batches = contexts(model, self.heads, rows, shown, device)
         count = len(self.contexts)
         self.pair = places[self.contexts.columns["pair"]]
         self.local = {head.name: k for k, head in enumerate(unknowns.local_heads)}
         self.designs, self.signs = {}, {}
-        for head in self.heads:
+        coins = _coins(self.contexts, rng)
+        for bit, head in enumerate(self.heads):
             size = 1 if head.constant else count
-            self.signs[head.name] = self._tensor(rng.integers(2, size=size, dtype=np.int8) * 2 - 1)
+            bits = rng.integers(2**32, size=1) if head.constant else coins
+            self.signs[head.name] = self._tensor((bits >> bit % 32 & 1).astype(np.int8) * 2 - 1)
             if head.direct_terms:
                 self.designs[head.name] = unknowns.weights.design(
                     head, head.direct_terms, rows, self.contexts.column, size

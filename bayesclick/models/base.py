@@ -80,8 +80,8 @@ class Model(Program):
         distributed: bool = False,
         progress: bool = True,
         chains: int = 2,
-        draws: int = 400,
-        warmup: int = 100,
+        draws: int = 300,
+        warmup: int = 50,
     ) -> Posterior:
         """Fit the model to a log.
 

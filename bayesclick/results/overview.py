@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayesclick.data import separation
 from bayesclick.data.columns import MAX_RANK
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.numbering import distinct
-from bayesclick.data import separation
 
 _FEW_CLICKS = 100
 _FEW_IMPRESSIONS = 3

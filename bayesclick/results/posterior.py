@@ -9,6 +9,7 @@ import pandas as pd
 
 from bayesclick.data.cells import cell_logs
 from bayesclick.errors import DataError
+from bayesclick.inference.crossfit import CrossFitted
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.network import FittedNetwork
 from bayesclick.inference.program import Program
@@ -27,6 +28,8 @@ from bayesclick.results import (
     simulation,
     storage,
 )
+from bayesclick.results.cell_tables import cell_table
+from bayesclick.results.logs import _joined
 from bayesclick.results.pair_tables import pair_table
 from bayesclick.results.training import train
 
@@ -87,9 +90,19 @@ class Posterior:
             )
         if any(isinstance(part, FittedNetwork) for part in self.state.guide.parts.values()):
             notes.append("The backbone's weights are point estimates: no interval covers them.")
+        if any(isinstance(part, CrossFitted) for part in self.state.guide.parts.values()):
+            notes.append(
+                "The backbone's weights are point estimates. Each pair's interval includes their "
+                "error, as measured on held-out pairs."
+            )
         if self.model.coupling in ("page", "counts") and not propensities.separable(self.state):
             notes.append(propensities.INSEPARABLE)
         return notes
+
+    @property
+    def _has_cells(self) -> bool:
+        """Whether pairs are the cells of a matrix, whose relevance is their predicted rate."""
+        return self.model.coupling == "rows" and any(h.local for h in self.state.guide.heads)
 
     def relevance(
         self, level: float = 0.9, *, query: object = None, candidates: Any = None
@@ -107,6 +120,8 @@ class Posterior:
         -------
         The columns `query, doc, mean, sd, lower, upper, impressions, clicks`.
         """
+        if self._has_cells:
+            return cell_table(self.state, level, query, candidates)
         fitted = {
             head.name for head in self.state.guide.heads if head.local and head.link == "probit"
         }
@@ -116,7 +131,7 @@ class Posterior:
         log = (
             None
             if candidates is None
-            else next(cell_logs(candidates, {"query": "query", "doc": "doc"}))
+            else _joined(list(cell_logs(candidates, {"query": "query", "doc": "doc"})))
         )
         return pair_table(self.state, names, self.model.relevance, level, query, log)
 
@@ -136,6 +151,8 @@ class Posterior:
             return table.reset_index(drop=True)
         if name in fixed:
             return shared_tables.fixed_table(fixed[name])
+        if self._has_cells and (name,) == self.model.relevance_from:
+            return self.relevance(level)
         if name not in heads:
             names = sorted({*heads, *groups, *fixed})
             raise DataError(f"{type(self.model).__name__} has no {name!r}. It has {names}.")

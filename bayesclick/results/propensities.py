@@ -4,32 +4,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayesclick.data import separation
 from bayesclick.data.numbering import distinct
+from bayesclick.data.separation import INSEPARABLE as INSEPARABLE
 from bayesclick.inference.answers import Scene
 from bayesclick.inference.fit import Fit
-from bayesclick.inference.rank_effects import decay
-from bayesclick.inference.team import Team
 from bayesclick.results import summaries
 from bayesclick.results.prediction import distributions
 
 _DRAWS = 200
-_PRIOR_SLOPE_SD = 0.35  # of log examination against log rank, where the log says nothing
-_WELL_KNOWN_SLOPE_SD = 0.1
-
-INSEPARABLE = (
-    "Documents hardly ever change rank in this log, so it cannot separate position from "
-    "relevance. The propensities, and comparisons between ranks, rest on the model's assumptions."
-)
-
-
-def slope_sd(fit: Fit) -> float:
-    """How well documents that moved between ranks fix the decay of examination with rank."""
-    information = decay(fit.guide.all_pairs().counts, Team()).information
-    return (information + _PRIOR_SLOPE_SD**-2) ** -0.5
 
 
 def separable(fit: Fit) -> bool:
-    return slope_sd(fit) < _WELL_KNOWN_SLOPE_SD
+    return separation.separable(fit.guide.all_pairs().counts)
 
 
 def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
@@ -37,7 +24,7 @@ def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
 
     The model alone can be surer, from the assumed shape of the prior; that is not evidence.
     """
-    log_sd = slope_sd(fit) * np.log(table["rank"])
+    log_sd = separation.slope_sd(fit.guide.all_pairs().counts) * np.log(table["rank"])
     reach = np.exp(summaries.half_width(level) * log_sd)
     return table.assign(
         sd=np.maximum(table["sd"], table["mean"] * log_sd),

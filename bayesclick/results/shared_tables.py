@@ -75,6 +75,8 @@ def weight_table(fit: Fit, level: float) -> pd.DataFrame:
         for head in fit.guide.heads
         for term, labels, design in _effects(fit, head)
     ]
+    if not parts:
+        raise DataError(f"{type(fit.model).__name__} has no weights that can be listed.")
     return pd.concat(parts, ignore_index=True)
 
 

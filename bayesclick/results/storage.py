@@ -6,6 +6,7 @@ docs/saved-files.md describes the format.
 import json
 import os
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,14 @@ from bayesclick.inference.fit import Fit
 from bayesclick.inference.guide import Guide, Samples
 from bayesclick.inference.parts import PartTerm
 from bayesclick.inference.program import Program
+from bayesclick.inference.rank_effects import UsualRanks
 from bayesclick.inference.weights import Weights
 
 FORMAT_VERSION = 1
 
 Arrays = dict[str, np.ndarray]
 _GUIDE_ARRAYS = ("mean", "variance", "few", "root", "slope", "exposure")
-_GUIDE_NUMBERS = ("exposed", "unseen_rank", "pending", "anchor")
+_GUIDE_NUMBERS = ("exposed", "usual_ranks", "pending", "anchor")
 _PAIR_ARRAYS = ("keys", "counts", "slope", "own")
 _FIT_FIELDS = ("pages", "impressions", "report", "elbo", "converged")
 
@@ -116,7 +118,7 @@ def unpack(
         **{name: described[name] for name in _GUIDE_NUMBERS},
         **{name: shared[name] for name in _GUIDE_ARRAYS},
     )
-    guide = guide.anchored(*guide.anchor)
+    guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(*guide.anchor)
     encoder = Encoder(
         {name: _unpack_ids(values) for name, values in _under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},

@@ -24,7 +24,7 @@ from bayesclick.inference.team import Distributed, Team
 from bayesclick.inference.work import Work
 from bayesclick.results import storage
 from bayesclick.results.draws import whole_number
-from bayesclick.results.logs import clicked
+from bayesclick.results.logs import whole
 
 _QUIET_SECONDS = 2.0
 NUTS_RESULTS = 200_000
@@ -48,7 +48,9 @@ def train(
     if valid is not None:
         if not any(head.part_terms and not head.local for head in fit.guide.heads):
             raise DataError("valid= is for bc.CTR, which stops early. Other models need none.")
-        valid = next(clicked(fit.model, valid))
+        valid = whole(fit.model, valid)
+        if valid.click is None:
+            raise DataError(f"valid=: {fit.model.no_outcome}")
     if distributed and (fit.guide.parts or fit.model.coupling in ("rows", "dense")):
         raise DataError("distributed=True is for click models without factors or a backbone.")
     team = Distributed() if distributed else Team()

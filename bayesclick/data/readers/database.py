@@ -29,7 +29,10 @@ def database() -> Iterator[Connection]:
             "arrow_large_buffer_size": True,
         }
         with duckdb.connect(config=settings) as connection:
-            connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+            connection.execute("SET TimeZone = 'UTC'")
+            # In a notebook without ipywidgets the bar is off, and setting it at all is an error.
+            if scalar(connection, "SELECT current_setting('enable_progress_bar')"):
+                connection.execute("SET enable_progress_bar = false")
             yield connection
 
 

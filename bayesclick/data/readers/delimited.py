@@ -69,7 +69,7 @@ def read(
 def _find_header(path: Path, lines: list[bytes], reading: Reading, separators: str) -> _Header:
     """The first line that names the most of the columns that we look for."""
     known = {plain(name) for name in vars(reading.roles).values() if name}
-    needed = {plain(name) for name in (reading.roles.page, reading.roles.doc) if name}
+    needed = {plain(name) for name in (reading.roles.page, reading.roles.doc) if name} or known
     best, best_score = _Header([], ",", False), (-1, -1)
     for number, line in enumerate(lines):
         text = line.decode(errors="ignore").strip("\r\n")[:100_000]

@@ -1,0 +1,69 @@
+"""A posterior's predictions for pages, as good as they would be had it never seen them.
+
+On its own training pages a posterior looks better than it is. A model that corrects it would learn
+to trust it too much, and do worse than it on any other pages.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesclick.data.log import ClickLog
+from bayesclick.data.numbering import ranges
+from bayesclick.data.rows import Rows, concatenate
+from bayesclick.errors import DataError
+from bayesclick.results.posterior import Posterior
+
+FOLDS = 4
+_TELLING_PAIRS = 20  # with just the counts that the posterior has; chance would not give so many
+
+
+def predictions(post: Posterior, log: ClickLog) -> np.ndarray:
+    """Each result's click chance before any click is seen, in the log's sorted order."""
+    return post.predict(log.take(slice(None)), conditional=False)
+
+
+def was_fitted_on(post: Posterior, log: ClickLog) -> bool:
+    """Whether the log holds all of the posterior's pages, or the posterior all of the log's."""
+    fit = post.state
+    rows = concatenate([fit.model.encode(fit.encoder, x)[1] for x in fit.model.chunks(log)])
+    if "click" not in rows.columns or fit.sample is None:
+        return False
+    if len(log.rank) >= fit.impressions:
+        names = [name for name in fit.sample.columns if name in rows.columns]
+        return bool(np.isin(_fingerprints(fit.sample, names), _fingerprints(rows, names)).all())
+    pairs = fit.guide.all_pairs()
+    if not pairs.has(rows.keys).all():
+        return False
+    elsewhere = pairs.counts[:2, np.searchsorted(pairs.keys, rows.keys)] - rows.pair_counts()[:2]
+    return bool((elsewhere >= 0).all() and (elsewhere[0] == 0).sum() >= _TELLING_PAIRS)
+
+
+def _fingerprints(rows: Rows, names: list[str]) -> np.ndarray:
+    lasting = rows.lasting()
+    table = pd.DataFrame({name: lasting[name] for name in names})
+    by_row = pd.util.hash_pandas_object(table, index=False).to_numpy()
+    return np.add.reduceat(by_row, rows.starts[:-1])
+
+
+def cross_fitted(post: Posterior, log: ClickLog, seed: int) -> np.ndarray:
+    """`predictions`, each from the posterior's model fitted to the other folds of the log."""
+    if len(log) < FOLDS or 2 * len(log.rank) < post.state.impressions:
+        raise DataError(
+            f"The base was fitted on these {len(log):,} pages, so it looks better on them than it "
+            "is, and they are too few to fit it again. Fit the base on other pages, or give the "
+            "CRF all of the base's pages as one table."
+        )
+    model: Any = post.model
+    folds, result = (
+        np.random.default_rng(seed).permutation(len(log)) % FOLDS,
+        np.empty(len(log.rank)),
+    )
+    for fold in range(FOLDS):
+        pages = np.flatnonzero(folds == fold)
+        others = model.fit(log.take(folds != fold), seed=seed, progress=False)
+        result[ranges(log.starts[pages], log.starts[pages + 1])] = predictions(
+            others, log.take(pages)
+        )
+    return result

@@ -1,0 +1,38 @@
+"""Our half of speed.py."""
+
+import sys
+import time
+from itertools import count
+
+import numpy as np
+import pandas as pd
+from processes import report, timed
+
+import bayesclick as bc
+from bayesclick.inference.settle import Settler
+
+
+def main(name, train, test, target=None):
+    """A default fit from a DataFrame; and the quickest that reaches the `target` likelihood."""
+    model, ticks, evaluate = getattr(bc, name)(), [], Settler.evaluate
+
+    def noting(settler, *arguments):
+        ticks.append((id(settler), time.perf_counter()))
+        return evaluate(settler, *arguments)
+
+    Settler.evaluate = noting
+    train, test = pd.read_parquet(train), pd.read_parquet(test)
+    post, seconds = timed(model.fit, train, progress=False)
+    # A pass is from one evaluation on the whole log to the next: derivatives, cross terms and step.
+    whole = [moment for settler, moment in ticks if settler == ticks[-1][0]]
+    figures = {"seconds": seconds, "pass": np.diff(whole).mean(), "passes": len(whole)}
+    figures["held_out"] = post.score(test)["log_likelihood"]
+    for passes in count(2) if target and figures["held_out"] >= float(target) else ():
+        post, figures["to_target"] = timed(model.fit, train, passes=passes, progress=False)
+        if post.score(test)["log_likelihood"] >= float(target):
+            break
+    report(**figures)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,128 @@
+import threading
+
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import torch
+from oracle import CLICK_MODELS, coverage, examination, known
+
+import bayesclick as bc
+from bayesclick.inference import loop
+
+
+def parts(log, count):
+    size = len(log) // count
+    return [log[start : start + size] for start in range(0, size * count, size)]
+
+
+def held_out(post, log):
+    return post.score(log)["log_likelihood"]
+
+
+@pytest.mark.parametrize("name", CLICK_MODELS)
+def test_ten_updates_end_where_one_fit_does(name):
+    log, truth = known(name, 22_000)
+    (*days, test), model = parts(log, 11), getattr(bc, name)()
+    post = model.fit(days[0])
+    for day in days[1:]:
+        post = post.update(day)
+    found = post.estimates("attractiveness").merge(truth).query("impressions >= 300")
+
+    assert post.converged and post.state.pages == 20_000
+    assert held_out(post, test) == pytest.approx(held_out(model.fit(pd.concat(days)), test), abs=3e-4)
+    assert coverage(found, found["attractiveness"]) > 0.8
+    if name == "PBM":
+        np.testing.assert_allclose(post.propensities()["mean"], examination(6), rtol=0.06)
+
+
+@pytest.mark.parametrize("name", ["PBM", "DBN", "GCM"])
+def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch, tmp_path):
+    log = known(name, 6000, queries=1500)[0]
+    first, small = log[:-360], parts(log[-360:], 3)
+    start = getattr(bc, name)().fit(first)
+    everything = start.update(small[0]).update(small[1]).update(small[2])
+    monkeypatch.setattr(loop, "_ALWAYS_WHOLE", 0)
+    touched = start.update(small[0]).update(small[1]).update(small[2])
+    touched.save(tmp_path / "post")
+
+    assert len(touched.state.guide.recent) and touched.state.guide.settled is start.state.guide.settled
+    expected = everything.relevance().set_index("doc").sort_index()
+    for post in (touched, bc.load(tmp_path / "post")):
+        found = post.relevance().set_index("doc").sort_index()
+        pd.testing.assert_frame_equal(found, expected, atol=0.012)
+
+
+def test_branches_disturb_neither_their_source_nor_each_other():
+    a, b, c = parts(known("DBN", 900)[0], 3)
+    b, c = b.assign(doc=b["doc"] + 1000), c.assign(doc="new " + c["doc"].astype(str))
+    source = bc.DBN().fit(a)
+    before, alone = source.relevance(), source.update(b).relevance()
+    other, again = source.update(c), source.update(b)
+    pd.testing.assert_frame_equal(source.relevance(), before)
+    pd.testing.assert_frame_equal(again.relevance(), alone)
+    assert set(other.relevance()["doc"]) == {*a["doc"].astype(str), *c["doc"]}
+
+
+def test_a_failed_update_leaves_the_posterior_as_it_was():
+    a, b = parts(known("PBM", 600)[0], 2)
+    post = bc.PBM().fit(a)
+    before = post.relevance()
+    with pytest.raises(bc.DataError, match="click"):
+        post.update(iter([b.assign(doc=b["doc"] + 999), b.assign(click=-1)]))
+    pd.testing.assert_frame_equal(post.relevance(), before)
+
+
+def test_a_discount_follows_a_log_that_drifts():
+    (old, _), (new, _) = known("PBM", 6000), known("PBM", 3000, seed=1)
+    post, (day, test) = bc.PBM().fit(old), parts(new, 2)
+    forgetful, faithful = post.update(day, discount=0.05), post.update(day)
+    assert held_out(forgetful, test) > held_out(faithful, test) + 0.01
+    assert forgetful.relevance()["sd"].mean() > faithful.relevance()["sd"].mean()
+    assert forgetful.relevance()["impressions"].sum() == len(old) + len(day)
+
+
+def test_an_iterator_is_read_once_and_order_hardly_matters():
+    log = known("DBN", 6000)[0]
+    train, test = log[:30_000], log[30_000:]
+    expected = held_out(bc.DBN().fit(train), test)
+    chunks = iter(parts(train.sort_values(["query", "page", "rank"]), 5))
+    assert held_out(bc.DBN().fit(chunks), test) == pytest.approx(expected, abs=1e-4)
+    shuffled = train.sample(frac=1, random_state=0)
+    assert held_out(bc.DBN().fit(shuffled), test) == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(bc.DataError, match="empty"):
+        bc.DBN().fit(chunks)
+
+
+@pytest.mark.parametrize("name", ["PBM", "DBN", "GCM"])
+def test_one_look_is_close_and_says_that_it_is_rough(name):
+    log, model = known(name, 22_000)[0], getattr(bc, name)()
+    train, test = log[:120_000], log[120_000:]
+    post = model.fit(train, passes=1)
+    assert held_out(post, test) > held_out(model.fit(train), test) - 0.003
+    assert any("rough" in note for note in post.notes)
+
+
+def test_a_warm_start_from_a_sample_changes_nothing(monkeypatch):
+    log = known("CCM", 6000)[0]
+    expected = bc.CCM().fit(log).predict(log)
+    monkeypatch.setattr(loop, "_WARM_UP_FROM", 1000)
+    np.testing.assert_allclose(bc.CCM().fit(log).predict(log), expected, atol=0.01)
+
+
+def test_threads_and_global_state_are_left_alone():
+    jobs = [(getattr(bc, name)(), known(name, 1500)[0]) for name in ("DBN", "UBM", "GCM")]
+    state = torch.get_rng_state(), np.random.get_state()[1].copy(), torch.get_num_threads()
+    names, expected, found = set(pyro.get_param_store()), [m.fit(x).predict(x) for m, x in jobs], {}
+
+    def work(i):
+        found[i] = jobs[i][0].fit(jobs[i][1]).predict(jobs[i][1])
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(len(jobs))]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    for i, values in enumerate(expected):
+        np.testing.assert_array_equal(found[i], values)
+    assert torch.equal(state[0], torch.get_rng_state()) and state[2] == torch.get_num_threads()
+    assert (state[1] == np.random.get_state()[1]).all() and names == set(pyro.get_param_store())
