@@ -106,10 +106,10 @@ class Rows:
             (pair, log_rank * log_rank),
             (pair[hit], clicks[hit] * log_rank[hit]),
         )
-        return np.array([np.bincount(*each, minlength=size) for each in sums], float)
+        return np.array([np.bincount(places, values, size) for places, values in sums], float)
 
     def lasting(self) -> dict[str, np.ndarray]:
-        """The columns with lasting codes, which mean the same in every chunk, and page `lengths`."""
+        """The columns with lasting codes, the same in every chunk, and the pages' lengths."""
         columns = {k: self.levels[k][v] if k in self.levels else v for k, v in self.columns.items()}
         return columns | {LENGTHS: np.diff(self.starts)}
 

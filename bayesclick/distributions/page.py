@@ -14,7 +14,7 @@ from bayesclick.distributions.binomial import BinomialLogProb
 from bayesclick.distributions.recursion import PageLogProb, advance, branches, walk
 
 ByLastClick = Callable[[Tensor, slice], Tensor]
-"""A chance that depends on the last click: (its position from 1, or 0; which results) -> chances."""
+"""A chance that depends on the last click: (its place from 1, or 0; which results) -> chances."""
 
 Chance = Tensor | float | ByLastClick
 
@@ -99,7 +99,7 @@ class Chain(TorchDistribution):
         """[..., rank]: each result's click chance, given the `clicks` above it."""
         clicks, attract, *going_on = self._rank_first(clicks)
         _, looking = walk(*branches(clicks, attract, *going_on))
-        # After an impossible click nothing is defined; the user was looking, so `after_click` holds.
+        # Below an impossible click nothing is defined. Take the limit: the user was looking.
         if looking.isnan().any():
             tiny = torch.finfo(looking.dtype).tiny ** 0.5
             _, looking = walk(*branches(clicks, *(x.clamp_min(tiny) for x in (attract, *going_on))))

@@ -22,10 +22,8 @@ from bayesclick.inference.terms import Head
 BATCH_RESULTS = {"cpu": 81_920, "cuda": 5_000_000}
 
 
-_THIN, _THICK = (
-    30,
-    200,
-)  # impressions of a pair: below one its posterior is wide, above the other narrow
+# Impressions of a pair: below the first its posterior is wide, and above the second narrow.
+_THIN, _THICK = 30, 200
 
 
 class Rule(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ def differentiate(
         return leaf[..., None] if leaf.shape[1] == 1 else leaf.view(-1, depth, pages).mT
 
     sites = run(model, batch.pages, answer).values()
-    expected = sum(
+    expected: Any = sum(
         site.distribution.log_prob(site.value).sum(-1, dtype=torch.float64) for site in sites
     )
     again = places is None and bool(wanted)
@@ -108,7 +108,7 @@ def _second_derivatives(
     first: dict[str, Tensor], leaves: dict[str, Tensor], wanted: Collection[tuple[str, str]]
 ) -> dict[tuple[str, str], Tensor]:
     """Minus the second derivatives of independent results: one backward pass a head."""
-    result = {}
+    result: dict[tuple[str, str], Tensor] = {}
     for j in dict.fromkeys(j for _, j in wanted):
         names = [k for k, other in wanted if other == j]
         total, inputs = -first[j].sum(), [leaves[k] for k in names]

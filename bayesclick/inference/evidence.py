@@ -128,7 +128,9 @@ class Pairs:
     def take(self, index: np.ndarray | slice) -> "Pairs":
         return Pairs(
             self.keys[index],
-            *(x[:, index] for x in (self.counts, self.slope, self.own)),
+            self.counts[:, index],
+            self.slope[:, index],
+            self.own[:, index],
             tuple(cross[index] for cross in self.cross),
             {name: values[index] for name, values in self.traits.items()},
         )
@@ -164,10 +166,9 @@ def join(parts: Sequence[Pairs]) -> Pairs:
     width = max((cross.shape[1] for part in parts for cross in part.cross), default=0)
     together = Pairs(
         np.concatenate([part.keys for part in parts]),
-        *(
-            np.hstack([getattr(part, name) for part in parts])
-            for name in ("counts", "slope", "own")
-        ),
+        np.hstack([part.counts for part in parts]),
+        np.hstack([part.slope for part in parts]),
+        np.hstack([part.own for part in parts]),
         tuple(
             sparse.vstack([widened(x, x.shape[0], width) for x in crosses], "csr")
             for crosses in zip(*(part.cross for part in parts), strict=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,6 @@ from bayesclick.inference.rank_effects import UsualRanks
 from bayesclick.inference.terms import Head, Popularity, Term, UsualRank
 from bayesclick.inference.unknowns import Precisions, first_precisions
 from bayesclick.inference.weights import Weights
-
-
-def _empty(*shape: int) -> np.ndarray:
-    return field(default_factory=lambda: np.zeros(shape or 0))  # type: ignore[return-value]
 
 
 class Samples(NamedTuple):
@@ -63,13 +60,13 @@ class Guide:
     settled: Pairs
     recent: Pairs
     weights: Weights = field(default_factory=Weights)
-    mean: np.ndarray = _empty()
-    variance: np.ndarray = _empty()
+    mean: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    variance: np.ndarray = field(default_factory=lambda: np.zeros(0))
     few: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    root: np.ndarray = _empty(0, 0)
-    slope: np.ndarray = _empty()
+    root: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    slope: np.ndarray = field(default_factory=lambda: np.zeros(0))
     curvature: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0)))
-    exposure: np.ndarray = _empty(2, 0)
+    exposure: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     exposed: float = 0.0
     usual_ranks: UsualRanks = field(default_factory=UsualRanks)
     pending: int = 0
@@ -118,7 +115,7 @@ class Guide:
         raise KeyError(name)
 
     def reaching(self, rows: Rows, heads: tuple[Head, ...] = ()) -> "Guide":
-        """With every weight that `rows` can reach, and any further `heads`; new ones at their prior."""
+        """With any further `heads`, and all weights that `rows` reach; new ones at their prior."""
         heads = (*self.heads, *(h for h in heads if h.name not in {old.name for old in self.heads}))
         weights, precisions = self.weights.extend(heads, rows), first_precisions(heads)
         precisions |= self.precisions
@@ -187,5 +184,5 @@ def blocks(pairs: Pairs, size: int) -> Iterator[Pairs]:
     """The pairs in runs of whole queries, about `size` at a time."""
     starts = run_starts(queries_of(pairs.keys))
     bounds = np.r_[starts[run_starts(starts // size)], len(pairs)]
-    for start, stop in zip(bounds, bounds[1:], strict=False):
+    for start, stop in pairwise(bounds):
         yield pairs.take(slice(start, stop))

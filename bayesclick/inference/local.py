@@ -103,7 +103,7 @@ class Tier:
         return learned * (1 - learned * by_query), 1 - self.query_precision * self.query_variance
 
     def tugs(self, query: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How the prior's pull on each total grows with the pairs' log precision, and the queries'."""
+        """How the prior's pull on each total grows with the pair and query log precisions."""
         ratio = self.query_precision / self.pair_precision
         by_query = self.queries.spread(-self.query_precision * query / (self.queries.sizes + ratio))
         return -self.pair_precision * own - by_query, by_query

@@ -9,7 +9,7 @@ from scipy import sparse
 from bayesclick.data.rows import Rows
 from bayesclick.inference.belief import Belief
 from bayesclick.inference.dense import DenseSweep
-from bayesclick.inference.evidence import Curvature, Pairs
+from bayesclick.inference.evidence import Curvature, Pairs, widened
 from bayesclick.inference.guide import Guide
 from bayesclick.inference.lessons import settle_with_parts
 from bayesclick.inference.newton import System
@@ -37,60 +37,38 @@ class Absorbed(NamedTuple):
 def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1.0) -> Absorbed:
     """The guide after seeing `rows`, with the earlier evidence multiplied by `keep`."""
     team, rng = work.team, np.random.default_rng(work.seed)
-    rows, before = guide.completed(rows, learning=True), replace(guide, samples=None)
-    before = recounted(before, rows)
+    rows = guide.completed(rows, learning=True)
+    before = recounted(replace(guide, samples=None), rows)
     guide = before.reaching(rows, model.heads(tuple(rows.columns)))
     guide = replace(guide, parts={k: part.discounted(keep) for k, part in guide.parts.items()})
-    known, arriving, pages = team.sum(np.array([len(guide.settled), rows.starts[-1], len(rows)]))
+
     # Learning the scales moves every pair, so among many it waits until the work is in proportion.
+    known, arriving, pages = team.sum(np.array([len(guide.settled), rows.starts[-1], len(rows)]))
     pending = int(guide.pending + arriving)
-    whole = bool(
-        known <= max(_ALWAYS_WHOLE, 4 * pending)
-        or keep < 1
-        or len(guide.weights.many)
-        or guide.parts
-    )
+    separable = keep == 1 and not len(guide.weights.many) and not guide.parts
+    whole = not separable or bool(known <= max(_ALWAYS_WHOLE, 4 * pending))
     old_pairs = guide.all_pairs().including(rows.keys) if whole else guide.pairs_near(rows.keys)
     pairs, shown = _counted(old_pairs, guide, rows)
     if whole and any(head.term(USUAL_RANK.name) for head in guide.heads):
         guide = guide.anchored(*ranker_slope(pairs.counts, team))
     unknowns = Unknowns(guide.heads, guide.weights, pairs, team=team, parts=guide.parts)
-    belief = Belief(guide, replace(old_pairs, traits=pairs.traits))
-    stored = Quadratic(
-        keep * np.r_[old_pairs.slope.ravel(), guide.slope],
-        Curvature(
-            keep * old_pairs.own, tuple(keep * x for x in belief.cross), keep * guide.curvature
-        ),
-    )
-    old = stored if whole else _with_other_queries(stored, before, belief, team)
+    stored = old = _stored(guide, old_pairs, keep)
+    if not whole:
+        old = _with_other_queries(stored, before, Belief(guide, old_pairs), team)
 
-    start = guide
+    start, earlier, placed = guide, old_pairs, pairs
     if not len(before.weights) and pages >= _WARM_UP_FROM and work.passes > 1 and not guide.parts:
-        sample = np.sort(
-            rng.spawn(1)[0].choice(len(rows), len(rows) // _WARM_UP_SHARE, replace=False)
-        )
-        rough = replace(work, passes=MOST_PASSES, tolerance=5 * work.tolerance)
-        start = absorb(
-            replace(guide, settled=before.settled), model, rows.take(sample), rough
-        ).guide
-        belief = Belief(
-            start,
-            replace(start.settled.including(pairs.keys), counts=pairs.counts, traits=pairs.traits),
-        )
-    else:
-        belief = Belief(guide, pairs)  # new pairs start at the centre that their usual rank gives
+        start = _warmed_up(guide, model, rows, work, rng)
+        earlier = start.settled
+        placed = replace(earlier.including(pairs.keys), counts=pairs.counts, traits=pairs.traits)
+    point = np.r_[Belief(start, placed).totals.ravel(), start.mean]
+    precisions = guide.precisions | {table: start.precisions[table] for table in unknowns.learned}
 
     usable, left_out = model.usable(rows)
-    sweep = (DenseSweep if model.coupling == "dense" else Sweep)(
-        model, usable, unknowns, rng, work.device
-    )
-    exposure = team.sum(sweep.exposure())
-    settler = Settler(sweep, old, learn_scales=whole)
-    point = np.r_[belief.totals.ravel(), start.mean]
-    precisions = guide.precisions | {table: start.precisions[table] for table in unknowns.learned}
-    state = settler.first_state(
-        point, precisions, shown, exposure[1], old_pairs if start is guide else start.settled
-    )
+    kind = DenseSweep if model.coupling == "dense" else Sweep
+    settler = Settler(kind(model, usable, unknowns, rng, work.device), old, learn_scales=whole)
+    exposure = team.sum(settler.sweep.exposure())
+    state = settler.first_state(point, precisions, shown, exposure[1], earlier)
     settled, settler = settle_with_parts(settler, state, usable, work, rng)
 
     pairs, slope, curvature = _evidence(unknowns, stored, settled)
@@ -115,8 +93,24 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
     return Absorbed(guide, settled.elbo, settled.converged, left_out)
 
 
+def _warmed_up(
+    guide: Guide, model: Program, rows: Rows, work: Work, rng: np.random.Generator
+) -> Guide:
+    """A rough fit to a sample of the pages, which takes the long first steps cheaply."""
+    sample = rng.spawn(1)[0].choice(len(rows), len(rows) // _WARM_UP_SHARE, replace=False)
+    rough = replace(work, passes=MOST_PASSES, tolerance=5 * work.tolerance)
+    return absorb(guide, model, rows.take(np.sort(sample)), rough).guide
+
+
+def _stored(guide: Guide, pairs: Pairs, keep: float) -> Quadratic:
+    """The evidence so far about these pairs and the shared weights, discounted."""
+    cross = tuple(keep * widened(x, len(pairs), len(guide.weights)) for x in pairs.cross)
+    curvature = Curvature(keep * pairs.own, cross, keep * guide.curvature)
+    return Quadratic(keep * np.r_[pairs.slope.ravel(), guide.slope], curvature)
+
+
 def _counted(old: Pairs, guide: Guide, rows: Rows) -> tuple[Pairs, np.ndarray]:
-    """The pairs with the chunk's counts and document features added, and its impressions of each."""
+    """The pairs with the chunk's counts and features added, and its impressions of each."""
     added = np.zeros_like(old.counts)
     added[:, np.searchsorted(old.keys, rows.keys)] = rows.pair_counts()
     pairs = old.described_by(rows, guide.trait_names, unseen_only=False)

@@ -52,7 +52,7 @@ def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
     tables = {}
     for term in head.terms:
         name, zero = head.table(term), torch.zeros((), dtype=pages.dtype, device=pages.device)
-        scale = term.scale
+        scale: Any = term.scale
         if term.is_part:
             if (table := term.sampled(name, pages.rows, zero)) is None:
                 raise TypeError(f"{name} is a network, which has no prior for Pyro to draw from.")

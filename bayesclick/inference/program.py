@@ -132,7 +132,9 @@ class Program(ABC):
             )
 
         one = np.ones(1, np.int32)
-        columns = {"pair": one - 1, "rank": one} | dict.fromkeys(observed, one > 0)
+        columns: dict[str, np.ndarray] = {"pair": one - 1, "rank": one} | dict.fromkeys(
+            observed, one > 0
+        )
         columns |= dict.fromkeys(self.columns, np.zeros(1, np.float32))
         run(self, Pages(Rows(np.arange(2), columns, {"pair": one - 1}), one - 1), record)
         return tuple(found.values())

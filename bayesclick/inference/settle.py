@@ -125,8 +125,8 @@ class Settler:
     def damped(self, total: Curvature, gradient: np.ndarray, precisions: Precisions) -> System:
         """The system for a step.
 
-        Curvature is least to be trusted where the gradient is large, so the gradient's size is added
-        to it. That bounds each step, and vanishes at the optimum.
+        Curvature is least to be trusted where the gradient is large, so the gradient's size is
+        added to it. That bounds each step, and vanishes at the optimum.
         """
         local, shared = self.unknowns.split(np.abs(gradient) * _DAMPING)
         added = sparse.diags_array(shared / self.team.size, format="csr")
@@ -188,7 +188,7 @@ class Settler:
         means, rescale = np.split(step, [len(variance)])
         means = means / np.sqrt(variance)
         few = np.abs(means[self.local_size + self.unknowns.weights.few]).max(initial=0)
-        # A scale has settled when it moves little beside its own uncertainty, or on the score's scale.
+        # A scale has settled when it moves little beside its own uncertainty, or beside a score.
         rescale = np.abs(rescale) * np.minimum(np.sqrt(scales.information) / 5, 4 * scales.values)
         return float(max(self._typical(means), few / 8, rescale.max(initial=0)))
 

@@ -170,7 +170,7 @@ class Sweep:
         missing = [key for key in self._all_blocks if key not in blocks]
         if self.model.coupling != "page":
             return blocks | (self._visit(last.scores, missing).curvature if missing else {})
-        # A weight that a page's results share has cross terms among them: move it everywhere at once.
+        # A weight that a page's results share has cross terms among them: move it in all at once.
         for j in dict.fromkeys(j for _, j in missing):
             mean, offset = last.scores[j]
             moved = self._visit(last.scores | {j: (mean + NUDGE, offset)}).slope

@@ -167,7 +167,7 @@ class RankAndLastClick(Term):
         return _first_cell(_CELL_BUCKET.take(rank, mode="clip")) + distance, None
 
 
-def _first_cell(bucket: np.ndarray) -> np.ndarray:
+def _first_cell(bucket: Any) -> Any:
     """Rank bucket b (from 0) has b + 2 cells: no click above, then each bucket of distance."""
     return bucket * (bucket + 3) // 2
 

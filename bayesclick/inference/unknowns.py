@@ -60,7 +60,7 @@ class Unknowns:
 
     @cached_property
     def centres(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each local head, the weights in a pair's prior mean, and [weight, pair] multipliers."""
+        """For each local head, the weights in the prior means, and [weight, pair] multipliers."""
         usual, result = self.pairs.usual_rank(self.unseen_rank), []
         for head in self.local_heads:
             numbers = [self.weights.members(head.table(term))[0] for term in head.centre_terms]

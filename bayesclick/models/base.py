@@ -106,7 +106,12 @@ class Model(Program):
         chains, draws, warmup
             For NUTS: how many chains, and how many draws each keeps and discards.
         """
-        options = {"seed": seed, "passes": passes, "device": device, "progress": progress}
+        options: dict[str, Any] = {
+            "seed": seed,
+            "passes": passes,
+            "device": device,
+            "progress": progress,
+        }
         options |= {"checkpoint": checkpoint, "distributed": distributed}
         if method not in ("svi", "nuts"):
             raise DataError(f"method must be 'svi' or 'nuts', not {method!r}.")

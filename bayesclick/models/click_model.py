@@ -69,7 +69,7 @@ class ClickModel(Model):
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any], attached: dict[str, np.ndarray]) -> Self:
-        backbone = settings["backbone"] and CTR.from_settings(settings["backbone"], attached)
+        backbone: Any = settings["backbone"] and CTR.from_settings(settings["backbone"], attached)
         return cls(**settings | {"backbone": backbone})
 
     def chance(
@@ -100,7 +100,7 @@ class ClickModel(Model):
 
 def _chances(name: str, value: Any) -> Any:
     values = np.asarray(value)
-    if values.dtype.kind in "iuf" and values.ndim < 2 and values.size:
-        if ((values >= 0) & (values <= 1)).all():
-            return values.astype(float).tolist()
+    numbers = values.dtype.kind in "iuf" and values.ndim < 2 and values.size
+    if numbers and ((values >= 0) & (values <= 1)).all():
+        return values.astype(float).tolist()
     raise DataError(f"{name!r} must be fixed at a chance from 0 to 1, or a list, not {value!r}.")

@@ -19,8 +19,8 @@ class SDBN(ClickModel):
     Relevance is r s.
 
     A log's `satisfied` column (a purchase, a long dwell) is a sign of satisfaction, which appears
-    with the chance `signal_if_satisfied` or `signal_if_not`. Both are learned, since satisfied users
-    often buy nothing, and buyers sometimes read on.
+    with the chance `signal_if_satisfied` or `signal_if_not`. Both are learned, since satisfied
+    users often buy nothing, and buyers sometimes read on.
 
     Takes the options of `ClickModel`. Chapelle and Zhang (2009).
     """

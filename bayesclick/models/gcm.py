@@ -17,6 +17,7 @@ from bayesclick.inference.terms import (
     RANK_AND_LAST_CLICK,
     USUAL_RANK,
     Feature,
+    Term,
 )
 from bayesclick.models.base import names
 from bayesclick.models.click_model import ClickModel
@@ -69,9 +70,10 @@ class GCM(ClickModel):
             *(Feature(name) for name in self.doc if name != "query"),
         ]
         # A learned scale would take one visitor's patience for a trait of the query.
-        going_on = [QUERY.prior(0.0, 0.2), PAIR, *common]
+        going_on: list[Term] = [QUERY.prior(0.0, 0.2), *common]
         going_on += [USUAL_RANK.prior(0.0, 0.2)] if self.usual_rank else []
+        skipping = [BIAS.prior(1.0, 1.0), PAIR.prior(0.0, 0.15), *going_on]
         attract = self.chance("attractiveness", [*self.attraction, *common], pages)
-        after_click = self.chance("after_click", [BIAS, *going_on], pages)
-        after_skip = self.chance("after_skip", [BIAS.prior(1.0, 1.0), *going_on], pages)
+        after_click = self.chance("after_click", [BIAS, PAIR, *going_on], pages)
+        after_skip = self.chance("after_skip", skipping, pages)
         return observe("clicks", Chain(attract, after_click, after_skip, pages.shown), pages.clicks)

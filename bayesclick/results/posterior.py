@@ -222,9 +222,9 @@ class Posterior:
     def predict_interval(
         self, log: Any, level: float = 0.9, *, draws: int = 400, seed: int = 0
     ) -> pd.DataFrame:
-        """For each row, in input order: its click chance before any click is seen, with an interval.
+        """Each row's click chance before any click is seen, with an interval, in input order.
 
-        Where rows are click rates, the interval is for the rate that will be observed, noise and all.
+        Where rows are click rates, the interval is for the observed rate, noise and all.
         """
         return prediction.intervals(self.state, log, level, draws, seed)
 

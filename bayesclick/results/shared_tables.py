@@ -99,7 +99,7 @@ def _effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.
             design = design[:1]
         elif isinstance(term, Feature) and term.name in fit.encoder.scalings:
             seen = 1 + int(fit.guide.exposure[1, members[1]] > 0)
-            design, labels = design[:seen], ["per sd", None][:seen]
+            design, labels = design[:seen], list[object](["per sd", None][:seen])
         elif isinstance(term, Feature):
             labels = (
                 fit.encoder.vocabularies[term.name].values.take(weights.codes[members]).to_pylist()

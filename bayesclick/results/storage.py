@@ -100,7 +100,8 @@ def unpack(
     if unknown := set(described["precisions"]) - set(terms):
         raise DataError(f"{path} has weights that {model!r} no longer has: {sorted(unknown)}.")
     heads = tuple(declared[name] for name in described["heads"])
-    shared, local = _under("shared", arrays), sum(head.local for head in heads)
+    shared: dict[str, Any] = _under("shared", arrays)
+    local = sum(head.local for head in heads)
     guide = Guide(
         heads,
         described["precisions"],
@@ -123,7 +124,8 @@ def unpack(
         {name: _unpack_ids(values) for name, values in _under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
     )
-    fields = {name: described[name] for name in _FIT_FIELDS} | {"elbo": tuple(described["elbo"])}
+    fields = {name: described[name] for name in _FIT_FIELDS}
+    fields["elbo"] = tuple(fields["elbo"])
     sample = Rows.from_lasting(_under("sample", arrays))
     return Fit(model, encoder, guide, sample, **fields)
 
