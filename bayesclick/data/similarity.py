@@ -19,11 +19,22 @@ _TOKEN = re.compile(
 
 def similarity_to_others(log: ClickLog, text: str, vectors: Sequence[str]) -> np.ndarray:
     """Each result's cosine with the others on its page, summed: of `vectors`, or else of words."""
-    matrix = _vectors(log, vectors) if vectors else _words(_column(log, text))
-    lengths = np.sqrt(matrix.power(2).sum(1))
-    unit = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ matrix
-    pages = sparse.csr_array((np.ones(len(lengths)), np.arange(len(lengths)), log.starts))
-    return unit.multiply(pages.T @ (pages @ unit)).sum(1) - (lengths > 0)
+    page = np.repeat(np.arange(len(log)), np.diff(log.starts))
+    if vectors:
+        unit = _vectors(log, vectors)
+        lengths = np.sqrt(np.einsum("rd,rd->r", unit, unit))
+        unit /= np.where(lengths > 0, lengths, 1)[:, None]
+        sums = np.add.reduceat(unit, log.starts[:-1])
+        return np.einsum("rd,rd->r", unit, sums[page]) - (lengths > 0)
+    words = _words(_column(log, text))
+    counts = np.diff(words.indptr)
+    row = np.repeat(np.arange(len(page)), counts)
+    word_on_page, share = (
+        pd.factorize(page[row] * words.shape[1] + words.indices)[0],
+        counts[row] ** -0.5,
+    )
+    others = np.bincount(word_on_page, share)[word_on_page] - share
+    return np.bincount(row, share * others, len(page)).astype(float)
 
 
 def _column(log: ClickLog, name: str) -> pd.Series:
@@ -43,7 +54,7 @@ def _words(texts: pd.Series) -> sparse.csr_array:
     return sparse.csr_array(cells, (len(tokens), len(vocabulary) + 1))[codes]
 
 
-def _vectors(log: ClickLog, columns: Sequence[str]) -> sparse.csr_array:
+def _vectors(log: ClickLog, columns: Sequence[str]) -> np.ndarray:
     parts = [_column(log, name).tolist() for name in columns]
     problem = f"{list(columns)} must hold finite numbers, or vectors of one length, in every row."
     try:
@@ -52,4 +63,4 @@ def _vectors(log: ClickLog, columns: Sequence[str]) -> sparse.csr_array:
         raise DataError(problem) from None
     if not np.isfinite(values).all():
         raise DataError(problem)
-    return sparse.csr_array(values)
+    return values

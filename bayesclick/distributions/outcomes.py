@@ -10,11 +10,12 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Generator, Tensor
 from torch.nn import functional
-from torch.special import log_ndtr, ndtr
+from torch.special import ndtr
 
 from bayesclick.distributions.page import Visit
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
+_BEYOND_ALL_CUTS = 1e4
 
 
 class Outcomes(TorchDistribution):
@@ -114,37 +115,54 @@ class Rates(Outcomes):
 
 
 class Positions(Outcomes):
-    """An ad's position, from 1: how many `cuts` lie above its score plus standard normal noise.
+    """An ad's position, from 1: one more than the cuts that lie above its score plus noise.
 
     Parameters
     ----------
     cuts
-        [..., block, position - 1], falling.
+        [position - 1], falling.
+    bend
+        Widens the gaps among the high cuts and narrows the low ones, or the reverse. 0 leaves them.
     rates
         [position]: the click rate that each position stands for.
     """
 
-    def __init__(self, score: Tensor, cuts: Tensor, rates: Tensor, shown: Tensor) -> None:
-        self.gaps, self.rates = cuts - score[..., None], rates
-        super().__init__(self.gaps[..., 0], shown)
+    def __init__(
+        self,
+        score: Tensor,
+        log_sd: Tensor,
+        cuts: Tensor,
+        bend: Tensor,
+        rates: Tensor,
+        shown: Tensor,
+    ) -> None:
+        self.score, self.sharpness, self.bend = score, (-log_sd).exp(), bend.tanh()
+        self.cuts, self.rates = cuts, rates
+        super().__init__(torch.broadcast_tensors(score, log_sd, bend)[0], shown)
+
+    def _gap(self, cut: Tensor) -> Tensor:
+        """How many standard deviations of the noise a cut lies above the score."""
+        return (cut + self.bend * ((1 + cut * cut).sqrt() - 1) - self.score) * self.sharpness
 
     @property
     def mean(self) -> Tensor:
-        return self.rates[0] + (ndtr(self.gaps) * self.rates.diff()).sum(-1)
+        mean = self.rates[0].expand(self.size)
+        for cut, change in zip(self.cuts, self.rates.diff(), strict=True):
+            mean = mean + change * ndtr(self._gap(cut))
+        return mean
 
     def log_prob(self, value: Tensor) -> Tensor:
-        place = (value.long() - 1).clamp_min(0).expand(self.size)[..., None]
-        gaps = functional.pad(functional.pad(self.gaps, (1, 0), value=12.0), (0, 1), value=-12.0)
-        upper, lower = gaps.gather(-1, place)[..., 0], gaps.gather(-1, place + 1)[..., 0]
+        place, end = (value.long() - 1).clamp_min(0), self.cuts.new_full((1,), _BEYOND_ALL_CUTS)
+        edges = torch.cat([end, self.cuts, -end])
+        upper, lower = self._gap(edges[place]), self._gap(edges[place + 1])
         # The difference of two tails is exact only on the side where both are small.
-        flip = upper + lower > 0
-        upper, lower = torch.where(flip, -lower, upper), torch.where(flip, -upper, lower)
-        larger = log_ndtr(upper)
-        share = (log_ndtr(lower) - larger).clamp_max(-1e-7)
-        return ((larger + (-share.expm1()).log()) * self.shown).sum(-1)
+        side = torch.copysign(upper.new_tensor(math.sqrt(0.5)), (upper + lower).detach())
+        chance = ((side * upper).erfc() - (side * lower).erfc()).abs() / 2
+        return ((chance + torch.finfo(chance.dtype).eps ** 2).log() * self.shown).sum(-1)
 
     def draw(self, generator: Generator | None = None) -> Tensor:
-        return (self.gaps > self._noise(generator)[..., None]).sum(-1) + 1
+        noise = self._noise(generator)
+        return sum((self._gap(cut) > noise for cut in self.cuts), torch.ones_like(noise))
 
     def rate(self, value: Tensor) -> Tensor:
         return self.rates[(value.long() - 1).clamp_min(0)]
@@ -158,25 +176,36 @@ class Field(Outcomes):
     Parameters
     ----------
     factor
-        [..., rank, rank], lower triangular with a positive diagonal: Q cannot become improper.
+        [..., place, place], lower triangular with a positive diagonal: Q cannot become improper.
+        Beyond its places, Q is the identity.
     """
 
     def __init__(self, pull: Tensor, factor: Tensor, log_sd: Tensor, shown: Tensor) -> None:
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         self.inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         self.factor, self.log_sd = factor, log_sd
-        self.whitened = ((pull * shown) @ self.inverse.mT) * shown
-        super().__init__(self.whitened, shown)
+        self.whitened = mixed(pull, self.inverse.mT) * shown
+        super().__init__(torch.broadcast_tensors(self.whitened, log_sd)[0], shown)
 
     @property
     def mean(self) -> Tensor:
-        return self.whitened @ self.inverse
+        return mixed(self.whitened, self.inverse).expand(self.size)
 
     def log_prob(self, value: Tensor) -> Tensor:
         stretch = self.factor.diagonal(dim1=-2, dim2=-1).log()[..., None, :]
+        stretch = (stretch * self.shown[..., : stretch.shape[-1]]).sum(-1)
         plain = Rates(self.whitened, self.log_sd, self.shown)
-        return plain.log_prob((value * self.shown) @ self.factor) + (stretch * self.shown).sum(-1)
+        return plain.log_prob(mixed(value * self.shown, self.factor)) + stretch
 
     def draw(self, generator: Generator | None = None) -> Tensor:
         plain = Rates(self.whitened, self.log_sd, self.shown)
-        return (plain.draw(generator) * self.shown) @ self.inverse
+        return mixed(plain.draw(generator) * self.shown, self.inverse)
+
+
+def mixed(values: Tensor, matrix: Tensor) -> Tensor:
+    """`values @ matrix` in the places that the matrix has. Deeper places stay as they are."""
+    places = matrix.shape[-1]
+    if places == values.shape[-1]:
+        return values @ matrix
+    top = values[..., :places] @ matrix
+    return torch.cat([top, values[..., places:].expand(*top.shape[:-1], -1)], -1)

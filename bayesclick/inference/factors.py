@@ -115,7 +115,7 @@ class FactorTables(Part):
     rank: int
     query: Vectors
     doc: Vectors
-    tried: bool = False
+    growing: bool = False
 
     def at(self, rows: Rows) -> np.ndarray:
         keys = rows.keys[rows.columns["pair"]]
@@ -136,8 +136,9 @@ class FactorTables(Part):
         weight = sparse.csr_array((lesson.weight, cells))
         pull = sparse.csr_array((lesson.weight * lesson.target, cells))
         query, doc = self.query, self.doc
-        # Dropped dimensions get one fresh start for each set of pairs, and not one a lesson.
-        fresh = weight.shape != (len(query.mean), len(doc.mean)) or not self.tried
+        # Dropped dimensions start afresh on each chunk, and again while more turn out to be of use:
+        # a weak one may show only when the strong ones are no longer taken for noise.
+        fresh = lesson.first or (self.growing and len(doc.precision) < self.rank)
         if fresh:
             query = query.restarted(weight.shape[0], self.rank, lesson.rng)
             doc = doc.restarted(weight.shape[1], self.rank, lesson.rng)
@@ -157,7 +158,7 @@ class FactorTables(Part):
             ):
                 break
             before = signal[live]
-        return FactorTables(self.rank, query, doc, tried=True)
+        return FactorTables(self.rank, query, doc, len(doc.precision) > len(self.doc.precision))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {f"{s}/{name}": getattr(getattr(self, s), name) for s in _SIDES for name in _FIELDS}

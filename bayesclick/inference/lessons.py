@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
+from bayesclick.inference.head_start import head_start
 from bayesclick.inference.parts import Examples, Lesson, Loss, Part
 from bayesclick.inference.primitives import compose, link, run
 from bayesclick.inference.settle import Settled, Settler, State
@@ -26,15 +27,23 @@ def settle_with_parts(
     """The end of the turns, and the settler whose unknowns hold the parts that it ended with."""
     heads = [(head, term) for head in settler.unknowns.heads for term in head.part_terms]
     elbo: list[float] = []
+    # A network learns at the old weights, or a bias would first swallow what is new in the chunk.
+    earlier = state if settler.old.curvature.shared.nnz else None
+    ahead = head_start(settler, state, rows)
+    state = ahead or state
     for turn in range(min(_MOST_TURNS, work.passes) if heads else 0):
-        settled = settler.run(state, work.passes, work.tolerance * _ROUGH, work.tick)
-        state, change, elbo = settled.state, 0.0, elbo + settled.elbo
+        if turn or not ahead:
+            settled = settler.run(state, work.passes, work.tolerance * _ROUGH, work.tick)
+            state, elbo = settled.state, elbo + settled.elbo
+        change = 0.0
         for head, term in heads:
             if head.local:
-                settler, state, moved = _teach_by_pairs(settler, state, head, term, work, rng)
+                settler, state, moved = _teach_by_pairs(
+                    settler, state, head, term, work, rng, first=not turn
+                )
                 change = max(change, moved)
             elif not turn:  # it trains on the likelihood itself, to the end
-                settler = _teach_by_rows(settler, state, head, term, rows, work, rng)
+                settler = _teach_by_rows(settler, earlier or state, head, term, rows, work, rng)
         if change < _SETTLED:
             break
     settled = settler.run(state, work.passes, work.tolerance, work.tick)
@@ -47,7 +56,13 @@ def _with_part(settler: Settler, table: str, part: Part) -> Settler:
 
 
 def _teach_by_pairs(
-    settler: Settler, state: State, head: Head, term: Term, work: Work, rng: np.random.Generator
+    settler: Settler,
+    state: State,
+    head: Head,
+    term: Term,
+    work: Work,
+    rng: np.random.Generator,
+    first: bool,
 ) -> tuple[Settler, State, float]:
     """Fit a part to what each pair's evidence asks of its prior mean."""
     unknowns, table = settler.unknowns, head.table(term)
@@ -68,7 +83,9 @@ def _teach_by_pairs(
 
     # By the key, so that a pair held out once is held out in every turn and update.
     held_out = (rows.keys * 0x2545F4914F6CDD1D >> 40) % _HELD_OUT_ONE_IN == 0
-    lesson = Lesson(Examples(rows, loss), held_out, rng, work.device, work.tick, target, weight)
+    lesson = Lesson(
+        Examples(rows, loss), held_out, rng, work.device, work.tick, target, weight, first
+    )
     part = part.taught(lesson)
     change, point = part.at(rows)[0] - before, state.point.copy()
     unknowns.split(point)[0][k] += tier.follows * change

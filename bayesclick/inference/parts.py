@@ -37,6 +37,8 @@ class Lesson:
         Other examples to stop training on; or a mask of those among `examples` to keep for that.
     target, weight
         For pairs: the loss as `weight * (value - target)^2 / 2`.
+    first
+        Whether this is the first turn on its chunk.
     """
 
     examples: Examples
@@ -46,6 +48,7 @@ class Lesson:
     tick: Callable[[], object]
     target: np.ndarray | None = None
     weight: np.ndarray | None = None
+    first: bool = True
 
 
 class Part(ABC):
@@ -57,6 +60,10 @@ class Part(ABC):
 
     @abstractmethod
     def taught(self, lesson: Lesson) -> "Part": ...
+
+    def discounted(self, keep: float) -> "Part":
+        """With whatever it keeps of earlier rows multiplied by `keep`."""
+        return self
 
     @abstractmethod
     def arrays(self) -> dict[str, np.ndarray]:

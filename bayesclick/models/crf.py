@@ -1,8 +1,9 @@
 """Conditional random fields: correcting independent predictions for ads shown together."""
 
+import copy
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -16,32 +17,46 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
 from bayesclick.data.similarity import similarity_to_others
-from bayesclick.distributions.outcomes import Field, Logistic, Rates
+from bayesclick.distributions.outcomes import Field, Logistic, Outcomes, Rates, mixed
 from bayesclick.errors import DataError
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS, RANK, Feature, Matrix, Vector
+from bayesclick.models import cross_fit
 from bayesclick.models.base import Model, names
 from bayesclick.results import storage
+from bayesclick.results.draws import whole_number
 from bayesclick.results.metrics import FLOOR
 from bayesclick.results.posterior import Posterior
 
-LARGEST_BLOCK = 20  # for the two kinds that have a weight for every two places
+COUPLED_PLACES = 20  # the top of a block, where there is a weight for every two places
 
 KINDS = ("positional", "quadratic", "linear", "similarity")
-PAIR_FEATURES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+PairFeature = Callable[[Tensor, Tensor], Tensor]
+PAIR_FEATURES: dict[str, PairFeature] = {
     "sum": torch.add,
     "distance": lambda a, b: (a - b).abs(),
     "product": torch.mul,
 }
-_FACTOR, _MIXING = Matrix("factor", scale=0.3, lower=True), Matrix("matrix", scale=0.1)
+_BASE, _SIMILARITY, _CROSS_FITTED = " base", " similarity", " cross-fitted"  # not users' names
+_RATES = -1.0, 2.0  # a noisy estimate of a rate may stray outside 0 to 1; a percentage goes further
+
+
+@dataclass(frozen=True)
+class _TopMatrix(Matrix):
+    def levels(self, rows: Rows) -> np.ndarray:
+        return np.arange(len(self.cells(min(rows.longest, COUPLED_PLACES))[0]))
+
+
+_FACTOR, _MIXING = _TopMatrix("factor", scale=0.3, lower=True), _TopMatrix("matrix", scale=0.1)
 
 
 @dataclass(frozen=True, repr=False)
 class CRF(Model):
     """A page is a block of ads, whose base predictions X are corrected for one another.
 
-    For clicks, X is the base's log odds, and the mode is a Bernoulli's log odds. For observed rates,
-    X is the base's rate, and the outcome is Gaussian about the mode.
+    For clicks, X is the base's log odds, and the mode is a Bernoulli's log odds. For observed
+    rates, X is the base's rate, and the outcome is Gaussian about the mode. A block may be as long
+    as any page; Q and U differ from the identity in its first 20 places.
 
     Parameters
     ----------
@@ -50,7 +65,8 @@ class CRF(Model):
         A sums pair features over the other ads. "similarity": `X - (w + beta S)/2`, where S sums
         an ad's similarity to the others.
     base
-        A column of predicted click rates, or a posterior, best fitted on other pages. Or None.
+        A column of predicted click rates, made without seeing these clicks; or a posterior; or
+        None. A posterior that was fitted on the same pages is cross-fitted while the CRF learns.
     features
         Columns from which X is learned, or added to the base.
     target
@@ -87,6 +103,15 @@ class CRF(Model):
             raise DataError(
                 "A CRF corrects a prediction. Give base=, or features= to learn one from."
             )
+        if not isinstance(self.base, str | Posterior | None):
+            raise DataError(
+                f"base must be a column's name or a posterior, not {type(self.base).__name__}."
+            )
+        used = {str(name).casefold() for name in (*self.features, self.base)}
+        if self.target.casefold() in used:
+            raise DataError(
+                f"{self.target!r} is the target, so it cannot be the base or a feature."
+            )
         a, b = torch.tensor([-2.3, 0.02, 0.4]), torch.tensor([-0.7, 0.3, 0.1])
         for feature in self.pair_features:
             function = PAIR_FEATURES.get(feature, feature)
@@ -100,21 +125,21 @@ class CRF(Model):
         super().__post_init__()
 
     def program(self, pages: Pages) -> Tensor | None:
-        shown, x = pages.shown, pages["base"]
+        shown, x = pages.shown, pages[_BASE]
         if self.features:
             x = x + self.score("prediction", [BIAS, *map(Feature, self.features)], pages)
-        x = x * shown
-        pull, factor = x - self.score("position", [RANK.prior(0.0, 3.0)], pages) / 2, None
+        pull, factor = x, None
         if self.kind == "similarity":
-            pull = (
-                pull - self.score("beta", [BIAS.prior(0.0, 2.0)], pages) * pages["similarity"] / 2
-            )
+            pull = x - self.score("beta", [BIAS.prior(0.0, 2.0)], pages) * pages[_SIMILARITY] / 2
         elif self.kind == "linear":
-            pull = pull + x @ self._matrix("mixing", _MIXING, pages) - self._pair_sums(x, pages) / 2
+            change = self._matrix("mixing", _MIXING, pages)
+            pull = mixed(x * shown, change + torch.eye(change.shape[-1]).to(change))
+            pull = pull - self._pair_sums(x, pages) / 2
         elif self.kind == "quadratic":
             free = self._matrix("coupling", _FACTOR, pages)
             factor = free.tril(-1) + free.diagonal(dim1=-2, dim2=-1).exp().diag_embed()
-        outcome: Any
+        pull = pull - self.score("position", [RANK.prior(0.0, 3.0)], pages) / 2
+        outcome: Outcomes
         if self.target == "click":
             mode = pull if factor is None else Field(pull, factor, x.new_zeros(1), shown).mean
             outcome = Logistic(mode, shown)
@@ -126,9 +151,10 @@ class CRF(Model):
         return observe("clicks", outcome, pages.clicks)
 
     def _matrix(self, name: str, term: Matrix, pages: Pages) -> Tensor:
-        """[..., place, place], for pages of this depth."""
-        values, (rows, columns) = self.score(name, [term], pages), term.cells(pages.depth)
-        matrix = values.new_zeros(*values.shape[:-1], pages.depth, pages.depth)
+        """[..., place, place], for the top of these pages."""
+        places = min(pages.depth, COUPLED_PLACES)
+        values, (rows, columns) = self.score(name, [term], pages), term.cells(places)
+        matrix = values.new_zeros(*values.shape[:-1], places, places)
         matrix[..., rows, columns] = values[..., : len(rows)]
         return matrix
 
@@ -137,14 +163,28 @@ class CRF(Model):
         if not self.pair_features:
             return 0.0
         weights = self.score("pairs", [Vector("feature", 0.0, 1.0, len(self.pair_features))], pages)
-        others = pages.shown[..., None, :] * (1 - torch.eye(pages.depth).to(x))
-        functions = (PAIR_FEATURES.get(feature, feature) for feature in self.pair_features)
-        sums = ((f(x[..., None], x[..., None, :]) * others).sum(-1) for f in functions)
+        sums = [_over_others(PAIR_FEATURES.get(f, f), x, pages.shown) for f in self.pair_features]
         return sum(weights[..., k, None, None] * total for k, total in enumerate(sums))
+
+    def fit(self, log: Any, **options: Any) -> Posterior:  # type: ignore[override]
+        """Fit a log whose pages are blocks. The options are those of `Model.fit`."""
+        if isinstance(self.base, Posterior):
+            seed = whole_number("seed", options.get("seed", 0), 0)
+            log = (self._unseen_by_base(chunk, seed) for chunk in self.chunks(log))
+        return super().fit(log, **options)
+
+    def _unseen_by_base(self, log: ClickLog, seed: int) -> ClickLog:
+        if not cross_fit.was_fitted_on(self.base, log):
+            return log
+        rates, log = cross_fit.cross_fitted(self.base, log, seed), copy.copy(log)
+        log.features = log.features.assign(**{_CROSS_FITTED: rates})
+        reason = "pages that the base had been fitted on, predicted by refits without them"
+        log.report = log.report | {reason: len(log)}
+        return log
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return ("base", "similarity")
+        return (_BASE, _SIMILARITY)
 
     @property
     def no_outcome(self) -> str:
@@ -154,33 +194,27 @@ class CRF(Model):
         return self.target != "click"
 
     def baseline(self, rows: Rows) -> np.ndarray | None:
-        base = rows.columns["base"]
+        base = rows.columns[_BASE]
         return None if self.base is None else expit(base) if self.target == "click" else base
 
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
         encoder, rows = encoder.encode(log, tuple(self.features))
-        if self.kind in ("quadratic", "linear") and rows.longest > LARGEST_BLOCK:
-            raise DataError(
-                f"A block has {rows.longest} ads, and the {self.kind} CRF takes {LARGEST_BLOCK}. "
-                "Keep the top of each page, or use the positional or similarity kind."
-            )
-        rows = rows.adding(base=self._base(log))
+        rows = rows.adding(**{_BASE: self._base(log)})
         if self.kind == "similarity":
-            rows = rows.adding(similarity=similarity_to_others(log, self.text, self.vectors))
+            rows = rows.adding(**{_SIMILARITY: similarity_to_others(log, self.text, self.vectors)})
         if self.target == "click":
             return encoder, rows
-        rates = numbers(log, self.target, -np.inf, np.inf)
+        rates = numbers(log, self.target, *_RATES)
         return encoder, rows.without("click") if rates is None else rows.adding(click=rates)
 
     def _base(self, log: ClickLog) -> np.ndarray:
         if self.base is None:
             return np.zeros(len(log.rank))
-        if isinstance(self.base, Posterior):
-            table = log.take(slice(None))  # in sorted order, with no trace of the input's
-            stands_alone = self.base.model.coupling == "rows"
-            rates = self.base.predict(
-                table.to_pandas() if stands_alone else table, conditional=False
-            )
+        rates: np.ndarray | None
+        if _CROSS_FITTED in log.features:
+            rates = log.features[_CROSS_FITTED].to_numpy()
+        elif isinstance(self.base, Posterior):
+            rates = cross_fit.predictions(self.base, log)
         elif (rates := numbers(log, self.base, 0, 1)) is None:
             raise DataError(f"The log has no column {self.base!r} of base predictions. Add it.")
         return logit(rates.clip(FLOOR, 1 - FLOOR)) if self.target == "click" else rates
@@ -200,7 +234,19 @@ class CRF(Model):
             raise DataError(
                 "This file needs your pair features: use bc.load(path, model=the_model)."
             )
-        model = cls(**settings)
-        if not attached:
-            return model
-        return replace(model, base=Posterior(storage.unpack(model.base, attached, "The base")))
+        if attached:
+            base = Posterior(storage.unpack(settings["base"], attached, "The base"))
+            settings = settings | {"base": base}
+        return cls(**settings)
+
+
+def _over_others(feature: PairFeature, x: Tensor, shown: Tensor) -> Tensor:
+    """Each ad's sum of a symmetric feature with the others, in memory linear in the block."""
+    total = torch.zeros_like(x)
+    for gap in range(1, x.shape[-1]):
+        values = feature(x[..., :-gap], x[..., gap:]).where(shown[..., gap:] > 0, 0)
+        total[..., gap:] += values
+        total[..., :-gap] += values
+    if not total.isfinite().all() and x.isfinite().all():
+        raise DataError(f"The pair feature {feature!r} is not finite for some two ads.")
+    return total

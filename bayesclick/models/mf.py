@@ -1,12 +1,12 @@
 """Matrix factorisation of keyword x ad click rates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
+from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from bayesclick.data.cells import cell_logs, numbers
@@ -15,9 +15,10 @@ from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
-from bayesclick.distributions.outcomes import Counts, Positions, Rates
+from bayesclick.distributions.outcomes import Counts, Outcomes, Positions, Rates
 from bayesclick.errors import DataError
 from bayesclick.inference.factors import Factors
+from bayesclick.inference.head_start import LOG_NOISE
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS, PAIR, QUERY, Feature, Popularity, Term
 from bayesclick.models.base import Model, names, rank_of_factors
@@ -26,8 +27,10 @@ from bayesclick.results.posterior import Posterior
 POSITION_RATES = (1.0, 0.774, 0.666, 0.574, 0.529, 0.502, 0.397, 0.343, 0.26, 0.263)
 """The click rate at positions 1 to 10, relative to the first."""
 
+MOST_IMPRESSIONS = 1e12  # of one cell
+
 _OUTCOMES = {"binomial": "clicks", "gaussian": "ctr", "ordinal": "position"}
-_NO_CELL_NOISE = PAIR.prior(0.0, 0.05)  # the likelihood's own noise stands for it
+_NO_CELL_NOISE = PAIR.prior(0.0, 0.01)  # the likelihood's own noise stands for it
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,8 +47,8 @@ class MF(Model):
     features
         Further columns: floats are numeric, and any others categorical.
     likelihood
-        "binomial" for `clicks` and `impressions`, "gaussian" for `ctr`, or "ordinal" for `position`,
-        from 1. By default, the first of the first two for which the table has columns.
+        "binomial" for `clicks` and `impressions`, "gaussian" for `ctr`, or "ordinal" for
+        `position`, from 1. By default, the first of the first two for which the table has columns.
     position_rates
         The click rate that each position stands for, under the ordinal likelihood.
     keyword, ad
@@ -76,31 +79,35 @@ class MF(Model):
             raise DataError(
                 f"likelihood must be one of {list(_OUTCOMES)}, not {self.likelihood!r}."
             )
-        if leaks := {name.casefold() for name in self.features} & {*_OUTCOMES.values()}:
+        if not (len(self.position_rates) > 1 and all(0 <= x <= 1 for x in self.position_rates)):
+            raise DataError("position_rates must hold two or more click rates, from 0 to 1.")
+        given = {str(name).casefold() for name in self.features}
+        if leaks := given & {*_OUTCOMES.values()}:
             raise DataError(f"{sorted(leaks)} is what MF predicts, so it cannot be a feature.")
+        if taken := given & {"query", "doc", "cells", "factors"}:
+            raise DataError(f"MF has a term of its own called {sorted(taken)}. Rename the column.")
         super().__post_init__()
 
     def program(self, pages: Pages) -> Tensor | None:
-        terms: list[Term] = [BIAS, QUERY, Feature("doc"), Popularity("cells", scale=1.0)]
+        terms: list[Term] = [QUERY, Feature("doc"), Popularity("cells", scale=1.0)]
         terms += [Feature(name) for name in self.features]
         terms += [Factors("factors", rank=self.rank)] if self.rank else []
-        outcome: Any
         if self.likelihood == "binomial":
-            terms[0] = BIAS.prior(-1.5, 1.0)
-            outcome = Counts(self.score("ctr", [*terms, PAIR], pages, "probit"), pages.shown)
-        elif self.likelihood == "ordinal":
-            score, steps = (
-                self.score("ctr", [*terms, _NO_CELL_NOISE], pages),
-                len(self.position_rates),
-            )
-            widths = [self.score(f"width{i}", [BIAS.prior(-1, 1)], pages) for i in range(2, steps)]
-            widths = torch.broadcast_tensors(score.new_zeros(()), *(x.exp() for x in widths))
+            chance = self.score("ctr", [BIAS.prior(-1.5, 1.0), *terms, PAIR], pages, "probit")
+            return observe("clicks", Counts(chance, pages.shown), pages.clicks)
+        score = self.score("score", [BIAS, *terms, _NO_CELL_NOISE], pages)
+        log_sd, fixed = (
+            self.score(LOG_NOISE, [BIAS], pages),
+            score.new_tensor(self._fixed(pages.rows)),
+        )
+        outcome: Outcomes
+        if self.likelihood == "ordinal":
+            bend = self.score("bend", [BIAS.prior(0.0, 0.3)], pages)
             rates = score.new_tensor(self.position_rates)
-            outcome = Positions(score, -torch.stack(widths, -1).cumsum(-1), rates, pages.shown)
+            outcome = Positions(score, log_sd, fixed, bend, rates, pages.shown)
         else:
-            score, spread = self.score("ctr", [*terms, _NO_CELL_NOISE], pages), pages["spread"]
-            log_sd = self.score("log_noise", [BIAS], pages) + spread.log()
-            outcome = Rates(pages["centre"] + spread * score, log_sd, pages.shown)
+            centre, spread = fixed
+            outcome = Rates(centre + spread * score, log_sd + spread.log(), pages.shown)
         return observe("clicks", outcome, pages.clicks)
 
     def fit(self, log: Any, **options: Any) -> Posterior:  # type: ignore[override]
@@ -108,14 +115,20 @@ class MF(Model):
         if self.likelihood is not None:
             return super().fit(log, **options)
         logs = self.chunks(log)
-        first = next(logs, None)
-        counted = first is not None and find("clicks", list(first.features))
+        first = next(logs)
+        counted = all(find(name, list(first.features)) for name in ("clicks", "impressions"))
         model = replace(self, likelihood="binomial" if counted else "gaussian")
-        return model.fit(chain([first] if first else [], logs), **options)
+        return model.fit(chain([first], logs), **options)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return ("centre", "spread")
+        """The constants that put the outcome on the score's scale. No feature has such names."""
+        if self.likelihood == "ordinal":
+            return tuple(f" cut {i}" for i in range(1, len(self.position_rates)))
+        return () if self.likelihood == "binomial" else (" centre", " spread")
+
+    def _fixed(self, rows: Rows) -> np.ndarray:
+        return np.array([rows.columns[name][0] for name in self.columns], float)
 
     @property
     def no_outcome(self) -> str:
@@ -129,27 +142,51 @@ class MF(Model):
     def measures_rates(self, rows: Rows) -> bool:
         return self.likelihood != "binomial" or "count" in rows.columns
 
+    def noisy_scores(self, rows: Rows) -> np.ndarray | None:
+        """Each outcome on the score's scale; for a position, the mean between its cuts."""
+        outcome, fixed = rows.columns["click"], self._fixed(rows)
+        if self.likelihood == "ordinal":
+            edges = np.r_[np.inf, fixed, -np.inf]
+            means = -np.diff(np.exp(-(edges**2) / 2)) / np.diff(ndtr(edges)) / np.sqrt(2 * np.pi)
+            return means[outcome.astype(int) - 1]
+        return None if self.likelihood == "binomial" else (outcome - fixed[0]) / fixed[1]
+
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
         encoder, rows = encoder.encode(log, tuple(self.features))
         if self.likelihood == "binomial":
-            shown, outcome = (
-                numbers(log, k, 0, 1e15, whole=True) for k in ("impressions", "clicks")
-            )
-            if shown is None:
-                return encoder, rows
-            if outcome is not None and (outcome > shown).any():
-                row = int(log.source_rows[(outcome > shown).argmax()])
-                raise RowError(row, "there are more clicks than impressions. Swap or correct them.")
-            rows = rows.adding(count=shown)
-        elif self.likelihood == "ordinal":
+            counts = _counts(log)  # without them, a click log's rows are single impressions
+            return encoder, rows.without("click").adding(**counts) if counts else rows
+        if self.likelihood == "ordinal":
             outcome = numbers(log, "position", 1, len(self.position_rates), whole=True)
         else:
             outcome = numbers(log, "ctr", 0, 1)
-            if outcome is not None and "ctr" not in encoder.scalings:
-                scaling = float(outcome.mean()), max(float(outcome.std()), 1e-4)
-                encoder = replace(encoder, scalings=encoder.scalings | {"ctr": scaling})
-            constants = (
-                np.full(len(log), x, np.float32) for x in encoder.scalings.get("ctr", (0, 1))
-            )
-            rows = rows.adding(**dict(zip(self.columns, constants, strict=True)))
+        if self.columns[0] not in encoder.scalings:
+            constants = zip(self.columns, self._constants(outcome), strict=True)
+            scalings = encoder.scalings | {name: (float(x), 1.0) for name, x in constants}
+            encoder = replace(encoder, scalings=scalings)
+        fixed = {name: np.float32(encoder.scalings[name][0]) for name in self.columns}
+        rows = rows.without("click")
+        rows = rows.adding(**{k: np.broadcast_to(x, len(log.rank)) for k, x in fixed.items()})
         return encoder, rows if outcome is None else rows.adding(click=outcome)
+
+    def _constants(self, outcome: np.ndarray | None) -> Iterable[float]:
+        """Those that make the outcomes standard normal. Without outcomes, some for simulating."""
+        if self.likelihood == "ordinal":
+            places = np.zeros(0, int) if outcome is None else outcome.astype(int) - 1
+            counts = np.bincount(places, minlength=len(self.position_rates)) + 1
+            return -ndtri(counts.cumsum()[:-1] / counts.sum())
+        if outcome is None:
+            return 0.5, 0.1
+        return outcome.mean(), outcome.std() if np.ptp(outcome) else 0.1
+
+
+def _counts(log: ClickLog) -> dict[str, np.ndarray]:
+    shown, clicks = (
+        numbers(log, name, 0, MOST_IMPRESSIONS, whole=True) for name in ("impressions", "clicks")
+    )
+    if shown is None or clicks is None:
+        return {} if shown is None else {"count": shown}
+    if (clicks > shown).any():
+        row = int(log.source_rows[(clicks > shown).argmax()])
+        raise RowError(row, "there are more clicks than impressions. Swap or correct them.")
+    return {"count": shown, "click": clicks}

@@ -25,7 +25,10 @@ def score(fit: Fit, source: Any) -> pd.Series:
             predictions["base_"] = base
         if fit.model.measures_rates(scene.rows):
             observed, found = _rates(fit, scene)
-            found |= {f"{k}rmse": np.square(x - observed).sum() for k, x in predictions.items()}
+            shown = scene.rows.columns.get("count", np.ones(len(observed))) > 0  # or it has no rate
+            found["rows"] = shown.sum()
+            for prefix, chances in predictions.items():
+                found[f"{prefix}rmse"] = np.square(chances - observed)[shown].sum()
         else:
             observed, found = scene.rows.columns["click"], {}
             for prefix, chances in predictions.items():
@@ -56,7 +59,7 @@ def _rates(fit: Fit, scene: Scene) -> tuple[np.ndarray, dict[str, float]]:
         pages.unpad(outcome.rate(pages.clicks), observed)
         each = outcome.log_prob(pages.clicks)
         total += float((each if shares is None else (each.T + shares.log()).logsumexp(1)).sum())
-    return observed, {"log_likelihood": total, "rows": len(observed)}
+    return observed, {"log_likelihood": total}
 
 
 def _precision_at_1(rows: Rows, predicted: np.ndarray, observed: np.ndarray) -> tuple[float, int]:

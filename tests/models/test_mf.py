@@ -1,0 +1,260 @@
+"""bc.MF against planted matrices."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pyro.infer import Predictive
+from scipy.special import ndtr
+
+import bayesclick as bc
+from bayesclick.experiments import keyword_ads
+from bayesclick.inference import lessons
+from bayesclick.models.mf import POSITION_RATES
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+LIKELIHOODS = ["gaussian", "binomial", "ordinal"]
+CUTS = np.linspace(-1.6, 1.6, 9)
+
+
+def planted(likelihood="gaussian", count=7000, shape=(150, 100), strengths=(1, 1, 1), seed=0):
+    """Training cells, test cells, and the test cells' true rates."""
+    rng = np.random.default_rng(seed)
+    left, right = (rng.normal(size=(size, len(strengths) + 1)) for size in shape)
+    keyword, ad = np.divmod(rng.choice(shape[0] * shape[1], count, replace=False), shape[1])
+    signal = (left[keyword, 1:] * right[ad, 1:]) @ strengths + (left[keyword, 0] + right[ad, 0]) / 2
+    cells = pd.DataFrame({"keyword": [f"k{x}" for x in keyword], "ad": ad})
+    if likelihood == "binomial":
+        truth, cells["impressions"] = ndtr(-1.6 + 0.15 * signal), rng.integers(20, 600, count)
+        cells["clicks"] = rng.binomial(cells["impressions"], truth)
+    elif likelihood == "ordinal":
+        truth = 1 + ndtr((-CUTS - signal[:, None] / 2) / 0.4) @ np.diff(POSITION_RATES)
+        cells["position"] = np.digitize(-signal / 2 + 0.4 * rng.normal(size=count), CUTS) + 1
+    else:
+        truth = 0.5 + 0.015 * signal
+        cells["ctr"] = truth + 0.01 * rng.normal(size=count)
+    return cells[: count * 6 // 7], cells[count * 6 // 7 :], truth[count * 6 // 7 :]
+
+
+def fit(cells, rank=3, **settings):
+    likelihood = "ordinal" if "position" in cells and "ctr" not in cells else None
+    return bc.MF(rank, likelihood=likelihood, **settings).fit(cells, progress=False)
+
+
+def rmse(a, b):
+    return np.sqrt(np.mean((a - b) ** 2))
+
+
+@pytest.fixture(scope="module", params=LIKELIHOODS)
+def case(request):
+    train, test, truth = planted(request.param)
+    return fit(train), train, test, truth
+
+
+def test_it_recovers_a_planted_signal_that_biases_cannot(case):
+    post, train, test, truth = case
+    assert rmse(post.predict(test), truth) < 0.25 * truth.std()
+    assert rmse(fit(train, 0).predict(test), truth) > 0.8 * truth.std()
+
+
+def test_rank_10_is_as_good_as_the_true_rank(case):
+    post, train, test, _ = case
+    generous = fit(train, 10)
+    assert generous.score(test)["rmse"] < 1.02 * post.score(test)["rmse"]
+    assert [len(part.doc.precision) for part in generous.state.guide.parts.values()] == [3]
+
+
+def test_a_weak_dimension_is_found_beside_a_strong_one():
+    train, test, truth = planted(strengths=(3, 0.4))
+    assert rmse(fit(train, 4).predict(test), truth) < 0.015 * 0.3
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "binomial"])
+def test_predictive_intervals_cover_90_percent(likelihood):
+    train, test, _ = planted(likelihood)
+    table = fit(train).predict_interval(test)
+    seen = (test["ctr"] if "ctr" in test else test["clicks"] / test["impressions"]).to_numpy()
+    assert 0.85 < np.mean((table["lower"] <= seen + 1e-7) & (seen - 1e-7 <= table["upper"])) < 0.95
+
+
+def test_relevance_is_a_click_rate(case):
+    post, train, *_ = case
+    table = post.relevance()
+    cells = table.rename(columns={"query": "keyword", "doc": "ad"})[["keyword", "ad"]]
+    assert len(table) == len(train) and table.equals(post.estimates("ctr"))
+    np.testing.assert_allclose(table["mean"], post.predict(cells), atol=2e-3)
+    assert ((table["lower"] < table["mean"]) & (table["mean"] < table["upper"])).mean() > 0.99
+    assert (post.relevance(query="k7")["query"] == "k7").all()
+
+
+def test_unseen_ids_get_wide_answers(case):
+    post, train, *_ = case
+    cells = pd.DataFrame({"keyword": ["k1", "new", "k1", "new"], "ad": [1, 1, -5, -5]})
+    table, known = post.predict_interval(cells, draws=2000), post.predict(train)
+    assert (table["sd"][1:] > 1.3 * table["sd"][0]).all()
+    assert abs(post.predict(cells)[3] - known.mean()) < known.std()
+
+
+def test_a_prediction_depends_on_no_other_row_and_no_outcome(case):
+    post, _, test, _ = case
+    alone = post.predict(test[["keyword", "ad"]][:9][::-1])
+    np.testing.assert_allclose(alone[::-1], post.predict(test)[:9], rtol=1e-6)
+
+
+def test_updates_end_near_one_fit_and_leave_the_old_posterior(case):
+    post, train, test, truth = case
+    first = fit(train[:3000])
+    before = first.predict(test)
+    grown = first.update(train[3000:4500], progress=False).update(train[4500:], progress=False)
+    assert rmse(grown.predict(test), truth) < 1.15 * rmse(post.predict(test), truth)
+    assert rmse(grown.predict(test), truth) < 0.8 * rmse(before, truth)
+    np.testing.assert_array_equal(first.predict(test), before)
+
+
+def test_updates_keep_up_with_ads_counts_of_cells():
+    cells = keyword_ads.simulate(3000, 1500).sample(frac=1, random_state=0)
+    train, test = cells[1000:], cells[:1000]
+    post = fit(train[::5], 0, features=["ads"])
+    for part in range(1, 5):
+        post = post.update(train[part::5], progress=False)
+    assert rmse(post.predict(test), fit(train, 0, features=["ads"]).predict(test)) < 0.008
+
+
+def test_a_saved_posterior_predicts_and_updates_alike(case, tmp_path):
+    post, _, test, _ = case
+    post.save(tmp_path / "mf.bayesclick")
+    loaded = bc.load(tmp_path / "mf.bayesclick")
+    np.testing.assert_array_equal(loaded.predict(test), post.predict(test))
+    grown = [x.update(test[:200], progress=False).predict(test) for x in (post, loaded)]
+    np.testing.assert_allclose(*grown, atol=1e-4)
+
+
+def test_it_goes_to_arviz_and_to_a_notebook(case):
+    post, _, test, _ = case
+    data = post.to_arviz(test, query="k7", draws=200)
+    assert data.log_likelihood["clicks"].shape == (4, 50, len(test))
+    expected = post.score(test)["log_likelihood"]
+    each = torch.tensor(data.log_likelihood["clicks"].values).flatten(0, 1)
+    assert (each.logsumexp(0).mean() - np.log(200)).item() == pytest.approx(expected, abs=0.03)
+    assert "MF(" in post._repr_html_()
+
+
+def test_side_features_are_recovered():
+    train, *_ = planted(strengths=(0,))
+    rng = np.random.default_rng(1)
+    train = train.assign(bid=rng.normal(size=len(train)), brand=rng.random(len(train)) < 0.3)
+    train["ctr"] += 0.02 * train["bid"] + 0.05 * train["brand"]
+    post = fit(train, 2, features=["bid", "brand"])
+    cells = train.iloc[[0, 0, 0]].assign(bid=[0.0, 1.0, 0.0], brand=[False, False, True])
+    base, *others = post.predict(cells)
+    np.testing.assert_allclose(np.array(others) - base, [0.02, 0.05], atol=1e-3)
+
+
+def test_the_gap_in_a_keywords_positions_is_not_used():
+    ads = np.random.default_rng(0).permutation(8000) % 900  # nothing but the gap tells a position
+    cells = pd.DataFrame({"keyword": np.arange(8000) // 4, "ad": ads, "ads": 4})
+    cells["ctr"] = np.tile(POSITION_RATES[:4], 2000)
+    test = keyword_ads.split(cells)
+    assert (
+        fit(cells[~test], 2, features=["ads"]).score(cells[test])["rmse"]
+        > 0.95 * cells["ctr"].std()
+    )
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "ordinal"])
+def test_the_head_start_changes_only_the_number_of_passes(likelihood, monkeypatch):
+    train, test, _ = planted(likelihood, 3000, (600, 300), strengths=(0,))
+    quick = fit(train, 0)
+    monkeypatch.setattr(lessons, "head_start", lambda *_: None)
+    slow = fit(train, 0)
+    assert rmse(quick.predict(test), slow.predict(test)) < 0.03 * slow.predict(test).std()
+    assert len(quick.elbo) < len(slow.elbo)
+
+
+@pytest.mark.parametrize("likelihood", LIKELIHOODS)
+@pytest.mark.parametrize("parallel", [False, True])
+def test_the_program_runs_under_predictive(likelihood, parallel):
+    cells = planted(likelihood, 70)[0]
+    model = bc.MF(2, likelihood=likelihood)
+    pages = model.pages(cells.drop(columns=["ctr", "clicks", "position"], errors="ignore"))
+    with torch.random.fork_rng():
+        drawn = Predictive(model, num_samples=4, parallel=parallel)(pages)["clicks"]
+    assert drawn.shape == (4, 60, 1) and drawn.isfinite().all() and drawn.std(0).mean() > 0
+    if likelihood != "gaussian":
+        most = 10 if likelihood == "ordinal" else pages.shown
+        assert (drawn == drawn.round()).all() and ((drawn >= 0) & (drawn <= most)).all()
+
+
+def test_a_file_and_other_column_names_give_the_same_fit(tmp_path):
+    train, test, _ = planted("binomial", 700)
+    names = {"keyword": "Phrase", "ad": "creative"}
+    train.rename(columns=names).to_csv(tmp_path / "cells.csv", sep=";", index=False)
+    post = bc.MF(1, keyword="phrase", ad="creative").fit(tmp_path / "cells.csv", progress=False)
+    np.testing.assert_allclose(
+        post.predict(test.rename(columns=names)), fit(train, 1).predict(test)
+    )
+
+
+def test_cells_never_shown_are_not_scored():
+    train, test, _ = planted("binomial", 700)
+    post, empty = fit(train, 1), test[:30].assign(clicks=0, impressions=0)
+    pd.testing.assert_series_equal(post.score(pd.concat([test, empty])), post.score(test))
+
+
+@pytest.mark.parametrize(
+    ("columns", "rate"),
+    [
+        ({"ctr": [0.0] * 40}, 0.0),
+        ({"ctr": [0.003] * 40}, 0.003),
+        ({"position": [1] * 40}, 1.0),
+        ({"clicks": [0] * 40, "impressions": 1000}, 0.0),
+        ({"clicks": [1000] * 40, "impressions": 1000}, 1.0),
+        ({"clicks": [3 * 10**6] * 40, "impressions": 10**8}, 0.03),
+    ],
+)
+def test_degenerate_tables_give_their_one_rate(columns, rate):
+    cells = pd.DataFrame(columns)
+    cells = cells.assign(keyword=cells.index // 5, ad=cells.index % 5)
+    np.testing.assert_allclose(
+        fit(cells).predict(cells), rate, atol=0.02 if "position" in cells else 0.003
+    )
+
+
+def test_one_cell_gives_a_wide_answer():
+    cell = pd.DataFrame({"keyword": ["a"], "ad": ["x"], "ctr": [0.2]})
+    table = fit(cell).predict_interval(cell)
+    assert table["lower"][0] < 0.15 and table["upper"][0] > 0.25
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"ctr": [0.1, 12.5]}, "'ctr' is 12.5"),
+        ({"ctr": [0.1, np.nan]}, "'ctr' is nan"),
+        ({"clicks": [1, 5], "impressions": [2, 4]}, "more clicks than impressions"),
+        ({"clicks": [1, 0.5], "impressions": [2, 4]}, "whole number"),
+        ({"clicks": [1, 1]}, "`clicks` and `impressions`"),
+        ({"position": [1, 11]}, "from 1 to 10"),
+        ({"ctr": [0.1, 0.2], "ad": ["x", None]}, "ad"),
+    ],
+)
+def test_bad_cells_are_named(columns, message):
+    with pytest.raises(bc.DataError, match=message):
+        fit(pd.DataFrame({"keyword": ["a", "b"], "ad": ["x", "y"]} | columns))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rank": -1}, "rank"),
+        ({"rank": 1000}, "at most"),
+        ({"likelihood": "poisson"}, "likelihood must"),
+        ({"features": ["Position"]}, "cannot be a feature"),
+        ({"features": ["cells"]}, "Rename"),
+        ({"position_rates": [100, 77]}, "from 0 to 1"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(bc.DataError, match=message):
+        bc.MF(**settings)
