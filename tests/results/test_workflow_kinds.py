@@ -9,15 +9,16 @@ from workflow_fits import assert_rates, repeated
 
 import bayesclick as bc
 
-PAGES = bc.example_log(300).to_pandas().eval("ctr = 0.3 / rank")
-TRAIN, TEST = PAGES[:2800], PAGES[2800:]
+PAGES = bc.example_log(4000).to_pandas().eval("ctr = 0.3 / rank")
+TRAIN, TEST = PAGES[:2800], PAGES[-200:]
 CELLS = pd.DataFrame({"keyword": np.arange(160) // 8, "ad": np.arange(160) % 8, "impressions": 50})
 CELLS["clicks"] = np.random.default_rng(0).binomial(50, 0.1 + CELLS["ad"] / 20)
 CELLS["ctr"] = CELLS["clicks"] / 50
 KINDS = {
     "factors": (bc.DBN(factors=2), TRAIN, TEST),
     "backbone": (bc.PBM(backbone=bc.CTR("fm", fields=["category", "price"])), TRAIN, TEST),
-    "crf": (bc.CRF("quadratic", base="ctr"), TRAIN, TEST),
+    # On few pages its posterior is so wide that both averages are noisy.
+    "crf": (bc.CRF("quadratic", base="ctr"), PAGES[:-200], TEST),
     "ctr": (bc.CTR("fm", fields=["device", "category"]), TRAIN, TEST),
     "binomial": (bc.MF(likelihood="binomial"), CELLS[:140], CELLS[140:]),
     "gaussian": (bc.MF(likelihood="gaussian"), CELLS[:140], CELLS[140:]),
