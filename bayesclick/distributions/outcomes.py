@@ -115,12 +115,13 @@ class Rates(Outcomes):
 
 
 class Positions(Outcomes):
-    """An ad's position, from 1: one more than the cuts that lie above its score plus noise.
+    """An ad's position, from 1: one more than the cuts that lie above its score plus unit noise.
 
     Parameters
     ----------
-    cuts
-        [position - 1], falling.
+    cuts, log_sd
+        [position - 1], falling; and the log size of the noise on their scale. Stretching the cuts,
+        and not the score, keeps the likelihood log-concave.
     bend
         Widens the gaps among the high cuts and narrows the low ones, or the reverse. 0 leaves them.
     rates
@@ -142,7 +143,7 @@ class Positions(Outcomes):
 
     def _gap(self, cut: Tensor) -> Tensor:
         """How many standard deviations of the noise a cut lies above the score."""
-        return (cut + self.bend * ((1 + cut * cut).sqrt() - 1) - self.score) * self.sharpness
+        return (cut + self.bend * ((1 + cut * cut).sqrt() - 1)) * self.sharpness - self.score
 
     @property
     def mean(self) -> Tensor:

@@ -87,7 +87,7 @@ def split(cells: pd.DataFrame, share: float = 0.05, seed: int = 0) -> np.ndarray
 def mean_of_means(train: pd.DataFrame, cells: pd.DataFrame) -> np.ndarray:
     """The baseline: halfway between the keyword's mean rate and the ad's."""
     means = [cells[name].map(train.groupby(name)["ctr"].mean()) for name in ("keyword", "ad")]
-    return sum(side.fillna(train["ctr"].mean()).to_numpy(float) for side in means) / 2
+    return np.mean([side.astype(float).fillna(train["ctr"].mean()) for side in means], 0)
 
 
 def point_estimate(

@@ -14,6 +14,7 @@ from bayesclick.inference.parts import Lesson, Part, PartTerm
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 
 _START_SCALE = 0.5
+_FIRST_WIDTH = 4  # dimensions tried at first; doubling them costs only as the data repay it
 _FREE_SWEEPS = 4  # before the priors are learned, which would switch off factors still growing
 _MOST_SWEEPS, _SETTLED = 40, 0.003
 _SWITCHED_OFF = 1e-3  # a dimension's share of the signal, in units of the noise
@@ -29,8 +30,8 @@ class Factors(PartTerm):
     def part(self, arrays: dict[str, np.ndarray]) -> "FactorTables":
         if not arrays:
             return FactorTables(self.rank, Vectors.none(), Vectors.none())
-        sides = (Vectors(*(arrays[f"{side}/{name}"] for name in _FIELDS)) for side in _SIDES)
-        return FactorTables(self.rank, *sides)
+        query, doc = (Vectors(*(arrays[f"{side}/{name}"] for name in _FIELDS)) for side in _SIDES)
+        return FactorTables(self.rank, query, doc)
 
     def sampled(self, site: str, rows: Rows, zero: Tensor) -> Tensor:
         hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE).expand([self.rank])
@@ -72,7 +73,7 @@ class Vectors:
         return Vectors(self.mean[:, dimensions], covariance, self.precision[dimensions])
 
     def restarted(self, count: int, rank: int, rng: np.random.Generator) -> "Vectors":
-        """With new ids and dimensions at random: zero is a saddle, which no step would leave."""
+        """With new ids at zero, and new dimensions at random: no step would leave that saddle."""
         mean = rng.normal(0, _START_SCALE, (count, rank))
         known, live = self.mean.shape
         mean[:, :live] = np.pad(self.mean, ((0, count - known), (0, 0)))
@@ -140,8 +141,9 @@ class FactorTables(Part):
         # a weak one may show only when the strong ones are no longer taken for noise.
         fresh = lesson.first or (self.growing and len(doc.precision) < self.rank)
         if fresh:
-            query = query.restarted(weight.shape[0], self.rank, lesson.rng)
-            doc = doc.restarted(weight.shape[1], self.rank, lesson.rng)
+            width = min(self.rank, max(_FIRST_WIDTH, 2 * len(doc.precision)))
+            query = query.restarted(weight.shape[0], width, lesson.rng)
+            doc = doc.restarted(weight.shape[1], width, lesson.rng)
         before = np.zeros(0)
         for sweep in range(_MOST_SWEEPS if len(doc.precision) else 0):
             learn = sweep >= _FREE_SWEEPS or not fresh

@@ -25,6 +25,10 @@ _LONG_TABLE = 64  # values, beyond which a table is eliminated instead of being 
 class Noisy(Protocol):
     """A program of one local head, and the head `LOG_NOISE`."""
 
+    @property
+    def gaussian(self) -> bool:
+        """Whether the noisy score is the outcome. If not, scores are in units of the noise."""
+
     def noisy_scores(self, rows: Rows) -> np.ndarray | None:
         """Each row's score plus its noise, as the outcome shows it; None if it does not."""
 
@@ -117,14 +121,18 @@ def head_start(settler: Settler, state: State, rows: Rows) -> State | None:
 
     for term, table in zip(long[1:], tables[1:], strict=True):
         shared[weights.find(table.name, term.levels(rows))] = table.mean
+    log_sd, by_query = np.log(noise) / 2, tables[0].mean
+    if not model.gaussian:
+        shared, by_query, residual = (x / noise**0.5 for x in (shared, by_query, residual))
+        precisions |= {name: precisions[name] * noise for name in settler.learned}
+        noise = 1.0
     cell_precision = precisions[head.table(PAIR)]
-    noise = max(noise - 1 / cell_precision, noise / 4)
     log_noise = weights.members(f"{LOG_NOISE}.{BIAS.name}")
-    shared[log_noise] = np.log(noise) / 2
+    shared[log_noise] = log_sd
 
     pair = rows.columns["pair"]  # no pair came before these, so they are the unknowns' own
     own = np.bincount(pair) / noise
-    totals = unknowns.centre(0, shared) + tables[0].mean.take(rows.by_pair[QUERY.name])
+    totals = unknowns.centre(0, shared) + by_query.take(rows.by_pair[QUERY.name])
     totals += np.bincount(pair, residual) / noise / (own + cell_precision)
     diagonal = settler.sweep.exposure()[1] / noise
     diagonal[log_noise] = 2 * len(scores)

@@ -9,6 +9,7 @@ from torch import Tensor
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
 from bayesclick.inference.head_start import head_start
+from bayesclick.inference.noise import EarlierRates
 from bayesclick.inference.parts import Examples, Lesson, Loss, Part
 from bayesclick.inference.primitives import compose, link, run
 from bayesclick.inference.settle import Settled, Settler, State
@@ -29,7 +30,7 @@ def settle_with_parts(
     elbo: list[float] = []
     # A network learns at the old weights, or a bias would first swallow what is new in the chunk.
     earlier = state if settler.old.curvature.shared.nnz else None
-    ahead = head_start(settler, state, rows)
+    ahead, rates = head_start(settler, state, rows), EarlierRates.of(settler, state)
     state = ahead or state
     for turn in range(min(_MOST_TURNS, work.passes) if heads else 0):
         if turn or not ahead:
@@ -44,9 +45,12 @@ def settle_with_parts(
                 change = max(change, moved)
             elif not turn:  # it trains on the likelihood itself, to the end
                 settler = _teach_by_rows(settler, earlier or state, head, term, rows, work, rng)
+        if rates:
+            settler, state = rates.reweighed(settler, state)
         if change < _SETTLED:
             break
     settled = settler.run(state, work.passes, work.tolerance, work.tick)
+    settled = rates.credited(settler, settled) if rates else settled
     return settled._replace(elbo=elbo + settled.elbo), settler
 
 

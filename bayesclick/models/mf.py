@@ -142,6 +142,10 @@ class MF(Model):
     def measures_rates(self, rows: Rows) -> bool:
         return self.likelihood != "binomial" or "count" in rows.columns
 
+    @property
+    def gaussian(self) -> bool:
+        return self.likelihood in (None, "gaussian")
+
     def noisy_scores(self, rows: Rows) -> np.ndarray | None:
         """Each outcome on the score's scale; for a position, the mean between its cuts."""
         outcome, fixed = rows.columns["click"], self._fixed(rows)

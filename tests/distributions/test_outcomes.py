@@ -71,7 +71,7 @@ def test_clicks_counts_and_rates_match_scipy_and_ignore_padding():
 
 def test_positions_are_an_ordered_probit():
     chances = positions([[0.4]]).log_prob(tensor([[1], [2], [3], [4]])).exp()
-    truth = -np.diff(stats.norm(0.4, np.exp(-0.3)).cdf([np.inf, 1.0, 0.2, -0.9, -np.inf]))
+    truth = -np.diff(stats.norm(0.4).cdf(np.exp(0.3) * np.array([np.inf, 1.0, 0.2, -0.9, -np.inf])))
     np.testing.assert_allclose(chances, truth)
 
 

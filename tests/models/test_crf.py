@@ -25,7 +25,7 @@ DISTANCE, BETA = 0.5, 0.7
 
 
 def planted(kind, target, count=6000, ragged=True, seed=0):
-    """Blocks of up to three ads, with the `truth` of each ad's mean, worked out length by length."""
+    """Blocks of up to three ads, with the `truth` of each ad's mean, found length by length."""
     rng, frames, unit = np.random.default_rng(seed), [], 1 if target == "click" else 0.05
     for size in (1, 2, 3, 3) if ragged else (3, 3, 3, 3):
         shape = (count // 4, size)

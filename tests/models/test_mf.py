@@ -65,6 +65,11 @@ def test_rank_10_is_as_good_as_the_true_rank(case):
     assert [len(part.doc.precision) for part in generous.state.guide.parts.values()] == [3]
 
 
+def test_the_factors_grow_to_a_high_rank():
+    train, test, truth = planted(count=14_000, strengths=(1,) * 11)
+    assert rmse(fit(train, 16).predict(test), truth) < 0.15 * truth.std()
+
+
 def test_a_weak_dimension_is_found_beside_a_strong_one():
     train, test, truth = planted(strengths=(3, 0.4))
     assert rmse(fit(train, 4).predict(test), truth) < 0.015 * 0.3
@@ -110,6 +115,30 @@ def test_updates_end_near_one_fit_and_leave_the_old_posterior(case):
     assert rmse(grown.predict(test), truth) < 1.15 * rmse(post.predict(test), truth)
     assert rmse(grown.predict(test), truth) < 0.8 * rmse(before, truth)
     np.testing.assert_array_equal(first.predict(test), before)
+
+
+def test_rates_first_taken_for_noise_count_in_full_once_factors_explain_them():
+    train, test, _ = planted()
+    train = pd.concat([train, train[:2000].assign(ctr=train["ctr"] + 0.01 * (train["ad"] % 3 - 1))])
+    post = fit(train[:800])  # too few cells to show any factor
+    for start in range(800, len(train), 1200):
+        post = post.update(train[start : start + 1200], progress=False)
+    pd.testing.assert_series_equal(post.score(test), fit(train).score(test), rtol=0.01)
+
+
+def test_a_discount_follows_a_drift():
+    train, test, truth = planted()
+    later = train.assign(ctr=train["ctr"] + 0.05)
+    post = fit(train).update(later, discount=0.01, progress=False)
+    assert rmse(post.predict(test), truth + 0.05) < 0.25 * truth.std()
+
+
+def test_nuts_agrees_without_factors():
+    train = planted(count=350, shape=(30, 20), strengths=(0,))[0]
+    exact = bc.MF(0).fit(train, method="nuts", chains=1, draws=100, warmup=30, progress=False)
+    found, truth = (x.relevance().set_index(["query", "doc"]) for x in (fit(train, 0), exact))
+    assert ((found["mean"] - truth["mean"]).abs() / truth["sd"]).mean() < 0.25
+    assert 0.8 < (found["sd"] / truth["sd"]).median() < 1.25
 
 
 def test_updates_keep_up_with_ads_counts_of_cells():
