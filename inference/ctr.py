@@ -25,6 +25,7 @@ ABLATION = {
     "FM + alignment": (bc.CTR("fm", contrastive=bc.CL4CTR(alpha=0, uniformity=False)), SEEDS),
     "FM + alignment + uniformity": (bc.CTR("fm", contrastive=bc.CL4CTR(alpha=0)), SEEDS),
     "FM + contrastive": (bc.CTR("fm", contrastive=bc.CL4CTR(beta=0)), SEEDS),
+    "FM + CL4CTR, beta 0.02": (bc.CTR("fm", contrastive=bc.CL4CTR(beta=0.02)), SEEDS[:1]),
     "FwFM": (bc.CTR("fwfm"), SEEDS),
     "DeepFM": (bc.CTR("deepfm"), SEEDS),
     "FwFM + CL4CTR": (bc.CTR("fwfm", contrastive=bc.CL4CTR()), SEEDS[:1]),

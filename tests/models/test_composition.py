@@ -114,6 +114,12 @@ def test_it_is_saved_and_loaded(post, tmp_path):
     np.testing.assert_array_equal(loaded.predict(TEST), post.predict(TEST))
 
 
+def test_it_goes_to_arviz_and_is_displayed(post):
+    draws = post.to_arviz(TEST[:60], draws=40, max_pairs=5000).posterior["relevance"]
+    assert float(draws.mean()) == pytest.approx(post.relevance()["mean"].mean(), abs=0.005)
+    assert "point estimates" in post._repr_html_()
+
+
 def test_an_own_module_serves_as_a_backbone(tmp_path):
     class Slope(nn.Linear):
         def forward(self, codes, numbers):

@@ -221,7 +221,7 @@ def test_an_own_module_is_seeded_saved_and_updated(own, tmp_path):
     with pytest.raises(bc.DataError, match="model=the_model"):
         bc.load(tmp_path / "own")
 
-    later = TRAIN.assign(user=77, click=(np.arange(len(TRAIN)) % 10 > 0).astype(int))
+    later = TRAIN.assign(user=77, click=TRAIN.click | (np.arange(len(TRAIN)) % 2))
     updated = loaded.update(later, progress=False)
     assert updated.predict(later).mean() > loaded.predict(later).mean() + 0.15
     assert np.corrcoef(updated.predict(TEST), results[0])[0, 1] > 0.9
@@ -270,6 +270,14 @@ def test_a_click_log_is_read_row_by_row_and_left_as_it_was():
     assert not {"page", "click", "satisfied"} & {*of_log.model.fields}
     np.testing.assert_array_equal(of_log.predict(log), of_frame.predict(frame))
     np.testing.assert_allclose(of_log.predict_interval(log)["mean"], of_log.predict(log), atol=0.01)
+
+
+def test_it_goes_to_arviz_and_is_displayed_as_point_estimates(post):
+    pointwise = post.to_arviz(TEST[:200], draws=40).log_likelihood
+    (pointwise,) = (x.to_numpy() for x in pointwise.data_vars.values())
+    expected = post.score(TEST[:200])["log_likelihood"]
+    assert pointwise.mean() == pytest.approx(expected, abs=0.002)
+    assert "point estimates" in post._repr_html_() and "point estimates" in repr(post)
 
 
 @pytest.mark.parametrize("name", ["rank", "Query", "doc", "page", "bias", "count"])
