@@ -1,21 +1,30 @@
-"""Time the readers on simulated logs, each in a fresh process.
+"""Time the readers by the clock, on two cores, at two sizes, each in a fresh process.
 
 python inference/reading.py
-python inference/reading.py --pages 2000000 20000000 --cases parquet-streamed
+python inference/reading.py --cases csv ubi --repeats 3
+python inference/reading.py --huge
 """
 
 import argparse
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
+from dataclasses import dataclass
+from multiprocessing.pool import Pool
 from pathlib import Path
 
 import duckdb
 import pandas as pd
+import pyarrow as pa
 
 from bayesclick.data.log import ClickLog
-from bayesclick.data.source import chunks, read_log
+from bayesclick.data.source import CHUNK_ROWS, chunks, read_log
+
+CORES = 2
+# A log of one chunk is read in one pass, so chunks must be small for both sizes to be streamed.
+SMALL_CHUNK_ROWS = 500_000
 
 # Ten results a page, 400,000 pairs, and about one click a page.
 ROWS = """
@@ -63,74 +72,133 @@ ORDER BY page, rank"""
 CLICKMODELS = f"""
 SELECT concat_ws('\t', page, query, 1, 0, to_json(doc::VARCHAR[]), '[]', to_json(click))
 FROM ({LISTS})"""
+LAYOUTS = {"parquet": "(FORMAT parquet)", "csv": "(FORMAT csv)", "jsonl": "(FORMAT json)"}
+LAYOUTS |= dict.fromkeys(["ubi", "metarank"], "(FORMAT json)")
 LINES = "(FORMAT csv, HEADER false, QUOTE '')"
 
-# Each case: its SQL, how to write it, and its format. Its rate counts the rows of that SQL.
+
+@dataclass(frozen=True)
+class Case:
+    """A log to write and read. Its rate counts the rows of `query`."""
+
+    label: str
+    query: str
+    format: str
+    pages: int = 1_000_000  # in the larger of its two sizes
+    frame_ids: str | None = None  # to time a DataFrame, the type of its ids
+    chunk_rows: int | None = None  # to stream
+    clicks: str | None = None  # a second table
+
+
 CASES = {
-    "dataframe": (TABLE, "(FORMAT parquet)", "parquet"),
-    "parquet": (TABLE, "(FORMAT parquet)", "parquet"),
-    "parquet-text-ids": (TEXT_IDS, "(FORMAT parquet)", "parquet"),
-    "parquet-streamed": (TABLE, "(FORMAT parquet)", "parquet"),
-    "parquet-scattered-streamed": (SCATTERED, "(FORMAT parquet)", "parquet"),
-    "parquet-lists": (LISTS, "(FORMAT parquet)", "parquet"),
-    "csv": (TABLE, "(FORMAT csv)", "csv"),
-    "csv-text-ids": (TEXT_IDS, "(FORMAT csv)", "csv"),
-    "csv-streamed": (TABLE, "(FORMAT csv)", "csv"),
-    "two-tables": (f"SELECT * EXCLUDE (click) {TABLE}", "(FORMAT csv)", "csv"),
-    "jsonl": (TABLE, "(FORMAT json)", "jsonl"),
-    "ubi": (UBI, "(FORMAT json)", "ubi"),
-    "metarank": (METARANK, "(FORMAT json)", "metarank"),
-    "yandex": (YANDEX, LINES, "yandex"),
-    "yandex-personalized": (PERSONALIZED, LINES, "yandex-personalized"),
-    "clickmodels": (CLICKMODELS, LINES, "clickmodels"),
+    "dataframe": Case("DataFrame, integer ids", TABLE, "parquet", frame_ids="int64"),
+    **{
+        f"dataframe-{kind}": Case(f"DataFrame, `{kind}` ids", TEXT_IDS, "parquet", frame_ids=kind)
+        for kind in ("str", "object", "category")
+    },
+    "parquet": Case("Parquet, integer ids", TABLE, "parquet"),
+    "parquet-text-ids": Case("Parquet, text ids", TEXT_IDS, "parquet"),
+    "parquet-lists": Case("Parquet, a list a page", LISTS, "parquet"),
+    "csv": Case("CSV, integer ids", TABLE, "csv"),
+    "csv-text-ids": Case("CSV, text ids", TEXT_IDS, "csv"),
+    "two-tables": Case(
+        "Two CSV tables",
+        f"SELECT * EXCLUDE (click) {TABLE}",
+        "csv",
+        clicks=f"SELECT page, doc {TABLE} WHERE click = 1",
+    ),
+    "jsonl": Case("JSON Lines", TABLE, "jsonl", 500_000),
+    "ubi": Case("`ubi`", UBI, "ubi", 100_000),
+    "metarank": Case("`metarank`", METARANK, "metarank", 300_000),
+    "yandex": Case("`yandex`", YANDEX, "yandex", 300_000),
+    "yandex-personalized": Case(
+        "`yandex-personalized`", PERSONALIZED, "yandex-personalized", 300_000
+    ),
+    "clickmodels": Case("`clickmodels`", CLICKMODELS, "clickmodels", 300_000),
+    "streamed": Case("Parquet, in 500k-row chunks", TABLE, "parquet", chunk_rows=SMALL_CHUNK_ROWS),
+    "scattered": Case(
+        "Parquet, in 500k-row chunks, scattered", SCATTERED, "parquet", chunk_rows=SMALL_CHUNK_ROWS
+    ),
 }
+HUGE = Case("Parquet, in default chunks", TABLE, "parquet", 20_000_000, chunk_rows=CHUNK_ROWS)
 
 
-def write(case: str, pages: int, path: Path) -> int:
+def write(case: Case, pages: int, path: Path) -> int:
     """Write a case's file, and count its records."""
-    query, layout, _ = CASES[case]
     with duckdb.connect() as connection:
         connection.execute(f"SET enable_progress_bar = false; {ROWS}")
-        if case == "two-tables":
-            clicks = f"SELECT page, doc {TABLE} WHERE click = 1".format(pages=pages)
-            connection.execute(f"COPY ({clicks}) TO ? (FORMAT csv)", [f"{path}-clicks"])
-        copy = f"COPY ({query.format(pages=pages)}) TO ? {layout}"
-        return connection.execute(copy, [str(path)]).fetchall()[0][0]
+
+        def copy(query: str, target: str) -> int:
+            command = f"COPY ({query.format(pages=pages)}) TO ? {LAYOUTS.get(case.format, LINES)}"
+            return connection.execute(command, [target]).fetchall()[0][0]
+
+        if case.clicks:
+            copy(case.clicks, f"{path}-clicks")
+        return copy(case.query, str(path))
 
 
-def measure(case: str, path: Path) -> tuple[int, float, float, float]:
-    """The pages read, the seconds by the clock and of CPU, and the peak MiB (on Linux)."""
-    frame = pd.read_parquet(path) if case == "dataframe" else None
-    options = {"clicks": f"{path}-clicks"} if case == "two-tables" else {}
+def measure(case: Case, pages: int, path: Path) -> tuple[float, float, float]:
+    """The seconds by the clock and of CPU, and the peak GiB (on Linux)."""
+    pa.set_cpu_count(CORES)  # DuckDB is given as many
+    options = {"clicks": f"{path}-clicks"} if case.clicks else {}
+    if case.frame_ids:
+        ids = dict.fromkeys(["page", "query", "doc"], case.frame_ids)
+        frame = pd.read_parquet(path).astype(ids)
     start, busy = time.perf_counter(), time.process_time()
-    if frame is not None:
-        pages = len(ClickLog(frame))
-    elif case.endswith("streamed"):
-        pages = sum(map(len, chunks(path, format=CASES[case][2])))
+    if case.frame_ids:
+        found = len(ClickLog(frame))
+    elif case.chunk_rows:
+        found = sum(map(len, chunks(path, case.chunk_rows, format=case.format)))
     else:
-        pages = len(read_log(path, CASES[case][2], **options))
+        found = len(read_log(path, case.format, **options))
     seconds, busy = time.perf_counter() - start, time.process_time() - busy
-    return pages, seconds, busy, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    if found != pages:
+        raise RuntimeError(f"{case.label}: read {found:,} of {pages:,} pages.")
+    return seconds, busy, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def table_row(pool: Pool, case: Case, repeats: int) -> str:
+    """A case's figures at its full size, and their ratio to those at a tenth of it."""
+    timings = []
+    for pages in (case.pages // 10, case.pages):
+        with tempfile.TemporaryDirectory() as folder:
+            job = (case, pages, Path(folder, "log"))
+            records = pool.apply(write, job)
+            timings.append(min(pool.apply(measure, job) for _ in range(repeats)))
+    (tenth, _, _), (seconds, busy, peak) = timings
+    cells = [
+        case.label,
+        short(records),
+        f"{seconds:.2f}",
+        short(records / seconds),
+        f"{seconds / tenth:.1f}x",
+        f"{busy / seconds:.1f}",
+        f"{peak:.1f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def short(number: float) -> str:
+    """A number in thousands or millions."""
+    return f"{number / 1e6:.3g}M" if number >= 999_500 else f"{number / 1e3:.0f}k"
 
 
 def main() -> None:
-    """Print one line a case and size."""
+    """Print a Markdown table, with a row for each case."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pages", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--repeats", type=int, default=1, help="keep the best of this many reads")
+    parser.add_argument("--huge", action="store_true", help="also stream 20M and 200M rows")
     arguments = parser.parse_args()
-    print(f"{'case':28}{'pages':>12}{'records':>13}  seconds   CPU s    records/s  peak MiB")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for case in arguments.cases:
-            for pages in arguments.pages:
-                with tempfile.TemporaryDirectory() as folder:
-                    path = Path(folder, "log")
-                    records = pool.apply(write, (case, pages, path))
-                    found, seconds, busy, peak = pool.apply(measure, (case, path))
-                if found != pages:
-                    raise SystemExit(f"{case}: read {found:,} of {pages:,} pages.")
-                rates = f"{seconds:9.2f}{busy:8.2f}{records / seconds:13,.0f}{peak:10,.0f}"
-                print(f"{case:28}{pages:12,}{records:13,}{rates}", flush=True)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    print("| Input | Records | Seconds | Records a second | Tenfold ratio | Cores | Peak GiB |")
+    print("|---" * 7 + "|")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bayesclick.data.source"])
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        for case in [CASES[name] for name in arguments.cases] + [HUGE] * arguments.huge:
+            print(table_row(pool, case, arguments.repeats), flush=True)
 
 
 if __name__ == "__main__":

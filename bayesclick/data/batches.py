@@ -15,7 +15,7 @@ from bayesclick.data.columns import Roles, RowError, decoded, find, to_arrow
 from bayesclick.data.features import named_features
 from bayesclick.data.ids import comparable
 from bayesclick.data.log import ClickLog
-from bayesclick.data.spelling import spelled_feature, spelled_ids
+from bayesclick.data.spelling import spelled_categories, spelled_feature, spelled_ids
 from bayesclick.errors import DataError
 
 # Each row carries its file's number and its own, packed in one integer, for messages.
@@ -101,14 +101,12 @@ class Batches(ABC):
     def _typed(self, column: pa.ChunkedArray, name: str, as_written: bool) -> Any:
         reading, roles = self.reading, self.roles
         if name in (roles.page, roles.query, roles.doc):
-            if pa.types.is_dictionary(column.type):
-                return column
             return spelled_ids(column, name, is_query=name == roles.query)
         if name in (roles.rank, roles.click):
             return column
         if as_written:
-            return spelled_ids(column, name, is_query=True)
-        return spelled_feature(column, name, reading.decimal, reading.usual_decimal, reading.report)
+            return spelled_categories(column, name)
+        return spelled_feature(column, name, reading.decimal, reading.usual_decimal)
 
     def concat(self, tables: list[pa.Table]) -> pa.Table:
         """Batches as one table. Where their types for a column disagree, text holds them all."""

@@ -97,11 +97,17 @@ def columns_of(frame: pd.DataFrame | pa.Table) -> dict[str, Any]:
             f"Expected a pandas DataFrame or an Arrow table, not {type(frame).__name__}. "
             "To read a file, use read_log."
         )
-    columns = dict(pairs)
+    columns = {name: _in_native_byte_order(column) for name, column in pairs}
     if len(columns) < len(pairs):
         for name in columns:
             find(name, [name for name, _ in pairs])  # raises at the repeated name
     return columns
+
+
+def _in_native_byte_order(column: Any) -> Any:
+    kind = getattr(column, "dtype", None)
+    swapped = isinstance(kind, np.dtype) and not kind.isnative
+    return column.astype(column.dtype.newbyteorder()) if swapped else column
 
 
 def looks_like_role(name: str) -> bool:
@@ -141,6 +147,12 @@ def is_text(column: pa.Array) -> bool:
 
 def to_arrow(column: pd.Series | pa.ChunkedArray | pa.Array) -> pa.Array:
     """One Arrow array. Python objects of mixed types become text."""
+    chunks = to_chunks(column)
+    return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+
+
+def to_chunks(column: pd.Series | pa.ChunkedArray | pa.Array) -> pa.ChunkedArray:
+    """As `to_arrow`, but without the copy that joins a column's chunks."""
     if isinstance(column, pd.Series):
         try:
             column = pa.array(column, from_pandas=True)
@@ -151,9 +163,7 @@ def to_arrow(column: pd.Series | pa.ChunkedArray | pa.Array) -> pa.Array:
         column = column.cast(pa.float32())
     if is_text(column):
         column = column.cast(pa.large_string())
-    if isinstance(column, pa.ChunkedArray):
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 
 def _object_as_text(value: object) -> str:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import RowError, decoded, find, listed, shown, to_arrow
+from bayesclick.data.columns import RowError, decoded, find, listed, shown, to_arrow, to_chunks
+from bayesclick.data.spelling import strays_among_numbers
 from bayesclick.errors import DataError
 
 
@@ -33,8 +34,12 @@ def typed_features(
     rows: int,
     categorical: str | Sequence[str],
     numeric: str | Sequence[str],
+    report: dict[str, int] | None = None,
 ) -> pd.DataFrame:
-    """A table whose float columns are exactly the numeric features."""
+    """A table whose float columns are exactly the numeric features.
+
+    `report` gains a count of the cells that keep a column of numbers from being read as one.
+    """
     categories = named_features(categorical, list(columns), "categorical")
     numbers = named_features(numeric, list(columns), "numeric")
     if both := categories & numbers:
@@ -46,6 +51,8 @@ def typed_features(
             series = _as_numbers(series, name)
         elif pd.api.types.is_float_dtype(series.dtype):
             series = _from_floats(series, name in categories)
+        elif report is not None and name not in categories:
+            report.update(_strays(series, name))
         typed[name] = series
     return pd.DataFrame(typed, index=pd.RangeIndex(rows))
 
@@ -70,6 +77,20 @@ def _as_series(column: pd.Series | pa.ChunkedArray) -> pd.Series:
 
 
 _FRACTIONAL = ("floating", "decimal", "mixed-integer-float")
+
+
+def _strays(series: pd.Series, name: str) -> dict[str, int]:
+    """The report's entry for a column of text that is mostly numbers."""
+    if not pd.api.types.is_string_dtype(series.dtype):
+        return {}
+    sample = series.iloc[:: len(series) // 1000 + 1]
+    if sample.notna().any() and strays_among_numbers(to_chunks(sample)) is None:
+        return {}
+    strays = strays_among_numbers(to_chunks(series))
+    if strays is None or not len(strays):
+        return {}
+    reason = f"cells such as {shown(strays[0])} among numbers, so read as categories: {name}"
+    return {reason: len(strays)}
 
 
 def _from_floats(series: pd.Series, categorical: bool) -> pd.Series:

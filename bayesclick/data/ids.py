@@ -6,7 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayesclick.data.columns import RowError, decoded, is_text, refuse_missing, shown
+from bayesclick.data.columns import (
+    RowError,
+    decoded,
+    is_text,
+    refuse_missing,
+    shown,
+    to_arrow,
+    to_chunks,
+)
 from bayesclick.errors import DataError
 
 
@@ -32,6 +40,30 @@ class Ids:
     def decode(self) -> pa.Array:
         """The id of each entry."""
         return self.values.take(self.codes)
+
+
+def read_ids(column: pa.ChunkedArray, name: str) -> pa.Array:
+    """A column of ids as integers, or as dictionary-encoded text."""
+    if not is_text(column) or column.null_count:  # joining chunks of text would be a large copy
+        column = comparable(to_arrow(column), name)
+    return as_dictionary(to_chunks(column)) if is_text(column) else column
+
+
+def as_dictionary(text: pa.ChunkedArray) -> pa.DictionaryArray:
+    """A column as one dictionary-encoded array, with its values in order of first appearance."""
+    if len(text) < 1000:
+        return to_arrow(text).dictionary_encode()
+    if text.null_count or len(runs(to_arrow(text[:1000]))) > 500:
+        chunks = text.dictionary_encode().chunks
+        codes = pa.concat_arrays([chunk.indices for chunk in chunks])
+        return pa.DictionaryArray.from_arrays(codes, chunks[-1].dictionary, safe=False)
+    # What belongs to a page repeats down its rows, and needs hashing only once a run.
+    pieces = [(chunk, runs(chunk)) for chunk in text.chunks if len(chunk)]
+    heads = pa.concat_arrays([chunk.take(starts[:-1]) for chunk, starts in pieces])
+    lengths = np.concatenate([np.diff(starts) for _, starts in pieces])
+    hashed = heads.dictionary_encode()
+    codes = np.repeat(hashed.indices.to_numpy(), lengths)
+    return pa.DictionaryArray.from_arrays(codes, hashed.dictionary, safe=False)
 
 
 def comparable(column: pa.Array, name: str) -> pa.Array:
@@ -118,6 +150,11 @@ def changes(column: pa.Array) -> np.ndarray:
         return pc.not_equal(column[1:], column[:-1]).to_numpy(zero_copy_only=False)
     numbers = (column.indices if pa.types.is_dictionary(column.type) else column).to_numpy()
     return numbers[1:] != numbers[:-1]
+
+
+def runs(column: pa.Array) -> np.ndarray:
+    """The offsets of a column's runs of equal ids, and its length."""
+    return np.flatnonzero(np.concatenate([[True], changes(column), [True]]))
 
 
 def as_values(column: pa.Array) -> pa.Array:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bayesclick.data.columns import RowError, is_text, shown
-from bayesclick.data.ids import Ids, as_values, changes, encode
+from bayesclick.data.columns import RowError, shown
+from bayesclick.data.ids import Ids, as_values, changes, encode, runs
 
 MAX_PAGE_LENGTH = 1000
 
@@ -28,44 +28,36 @@ class Layout:
         return shown(self.page_ids[int(np.searchsorted(self.starts, row, "right")) - 1])
 
 
-def spans(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The runs ``first, first + 1, ...`` of the given lengths, end to end."""
-    offsets = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
-    offsets += np.arange(len(offsets))
-    return offsets
-
-
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     """The offsets of consecutive runs, and the end of the last."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def runs(column: pa.Array) -> np.ndarray:
-    """The offsets of a column's runs of equal ids, and its length."""
-    return np.flatnonzero(np.concatenate([[True], changes(column), [True]]))
-
-
 def arrange(page: pa.Array, rank: np.ndarray | None) -> Layout:
-    """Sort rows by their page's first appearance, then by rank, or as they come without one."""
+    """Sort rows by their page's first appearance, then by rank, or as they come without one.
+
+    `page` is a column as `read_ids` gives it.
+    """
     starts = runs(page)
-    heads = as_values(page.take(starts[:-1]))
-    ids = None if _increasing(heads) else encode(heads)
+    heads = page.take(starts[:-1])
+    keys = heads.indices if pa.types.is_dictionary(heads.type) else heads
+    ids = None if _increasing(keys) else encode(keys)
     if ids is None or len(ids.values) == len(heads):
-        layout = Layout(starts, heads, None)
+        layout = Layout(starts, as_values(heads), None)
         _refuse_long_pages(layout)
         if rank is None or not _within_pages(rank[1:] <= rank[:-1], starts).any():
             return layout
         page_of_row = np.repeat(np.arange(len(heads)), np.diff(starts))
     else:
-        ids = _by_first_appearance(ids)
-        heads, page_of_row = ids.values, np.repeat(ids.codes, np.diff(starts))
+        firsts, numbers = _by_first_appearance(ids)
+        heads, page_of_row = heads.take(firsts), np.repeat(numbers, np.diff(starts))
         starts = starts_of(np.bincount(page_of_row))
 
     key = page_of_row.astype(np.int64)
     if rank is not None:
         key *= int(rank.max()) + 1
         key += rank
-    layout = Layout(starts, heads, stable_order(key))
+    layout = Layout(starts, as_values(heads), stable_order(key))
     _refuse_long_pages(layout)
     if rank is not None:
         _refuse_shared_ranks(layout, rank[layout.order])
@@ -101,18 +93,17 @@ def query_of_pages(query: pa.Array, layout: Layout) -> Ids:
 
 
 def _increasing(ids: pa.Array) -> bool:
-    return not is_text(ids) and bool((ids.to_numpy()[1:] > ids.to_numpy()[:-1]).all())
+    return bool((ids.to_numpy()[1:] > ids.to_numpy()[:-1]).all())
 
 
-def _by_first_appearance(ids: Ids) -> Ids:
-    if is_text(ids.values):  # hashing numbers them in that order already
-        return ids
+def _by_first_appearance(ids: Ids) -> tuple[np.ndarray, np.ndarray]:
+    """Where each id first appears, in that order, and each entry's place in that order."""
     first = np.full(len(ids.values), len(ids.codes))
     np.minimum.at(first, ids.codes, np.arange(len(ids.codes)))
     order = stable_order(first)
     renumbered = np.empty(len(order), np.int32)
     renumbered[order] = np.arange(len(order))
-    return Ids(renumbered[ids.codes], ids.values.take(order))
+    return first[order], renumbered[ids.codes]
 
 
 def _within_pages(neighbours: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayesclick.data.columns import Roles, RowError, decoded, find, to_arrow
-from bayesclick.data.layout import spans
+from bayesclick.data.numbering import ranges
 from bayesclick.errors import DataError
 
 # The names that CLAX, Baidu-ULTR and plain English give to such columns.
@@ -77,7 +77,8 @@ def explode(
         if (unequal & (own > 0)).any() or pa.types.is_nested(array.type.value_type):
             report[f"column left out because it is not one value a result: {name}"] = 1
         elif unequal.any():
-            entries = spans(np.cumsum(own) - own, lengths)
+            firsts = np.cumsum(own) - own
+            entries = ranges(firsts, firsts + lengths)
             long[name] = array.flatten().take(pa.array(entries, mask=unequal[parents]))
         else:
             long[name] = array.flatten()

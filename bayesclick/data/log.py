@@ -4,6 +4,7 @@ import copy
 import html
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,21 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import Roles, RowError, columns_of, counts, flags, ranks, to_arrow
+from bayesclick.data.columns import (
+    Roles,
+    RowError,
+    columns_of,
+    counts,
+    flags,
+    ranks,
+    to_arrow,
+    to_chunks,
+)
 from bayesclick.data.features import typed_features
-from bayesclick.data.ids import Ids, comparable, encode
-from bayesclick.data.layout import arrange, query_of_pages, spans, starts_of
+from bayesclick.data.ids import Ids, encode, read_ids
+from bayesclick.data.layout import arrange, query_of_pages, starts_of
 from bayesclick.data.lists import explode, holds_lists
+from bayesclick.data.numbering import ranges
 from bayesclick.data.times import chronological
 from bayesclick.errors import DataError
 
@@ -117,16 +128,21 @@ class ClickLog:
         def read(name: str | None, parse: Any) -> Any:
             return None if name is None else parse(to_arrow(columns[name]), name)
 
-        written_rank = read(roles.rank, ranks)
-        layout = arrange(read(roles.page, comparable), written_rank)
-        self.starts, self.page_ids, self.order = layout.starts, layout.page_ids, layout.order
-        self._stream_rows: np.ndarray | int = 0
+        def ids(name: Any) -> pa.Array:
+            return read_ids(to_chunks(columns[name]), name)
 
-        if roles.query is None:
-            self.query = Ids(np.zeros(len(self), np.int32), pa.array([""], pa.large_string()))
-        else:
-            self.query = query_of_pages(read(roles.query, comparable), layout)
-        docs = encode(read(roles.doc, comparable))
+        # Numbering the documents takes as long as all the rest, and Arrow lets other threads run.
+        with ThreadPoolExecutor(1) as pool:
+            numbering = pool.submit(lambda: encode(ids(roles.doc)))
+            written_rank = read(roles.rank, ranks)
+            layout = arrange(ids(roles.page), written_rank)
+            self.starts, self.page_ids, self.order = layout.starts, layout.page_ids, layout.order
+            if roles.query is None:
+                self.query = Ids(np.zeros(len(self), np.int32), pa.array([""], pa.large_string()))
+            else:
+                self.query = query_of_pages(ids(roles.query), layout)
+            docs = numbering.result()
+        self._stream_rows: np.ndarray | int = 0
         self.doc = Ids(self._sorted(docs.codes), docs.values)
         self._set_ranks(written_rank, first_rank)
         self._set_clicks(
@@ -142,7 +158,7 @@ class ClickLog:
     ) -> None:
         taken = [getattr(roles, role) for role in _STANDARD_NAMES]
         others = {name: column for name, column in columns.items() if name not in taken}
-        features = typed_features(others, len(self.rank), categorical, numeric)
+        features = typed_features(others, len(self.rank), categorical, numeric, self.report)
         features.columns = pd.Index([_feature_name(name, columns) for name in others], dtype=object)
         self.features = _rows_of(features, self.order)
         self._time = roles.time if roles.time in self.features else None
@@ -153,7 +169,7 @@ class ClickLog:
     def _set_ranks(self, written: np.ndarray | None, first_rank: int | None) -> None:
         if written is None:
             self.first_rank = 1 if first_rank is None else first_rank
-            self.rank = spans(np.ones(len(self), np.int64), np.diff(self.starts)).astype(np.int32)
+            self.rank = ranges(np.ones(len(self), int), np.diff(self.starts) + 1).astype(np.int32)
             return
         lowest = min(int(written.min()), 1)
         self.first_rank = lowest if first_rank is None else first_rank
@@ -244,11 +260,10 @@ class ClickLog:
         """The pages at these positions, in this order, which becomes the input order."""
         chosen = np.arange(len(self))[pages] if isinstance(pages, slice) else np.asarray(pages)
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
-        firsts = self.starts[:-1][chosen]
-        lengths = self.starts[1:][chosen] - firsts
-        rows = spans(firsts, lengths)
+        firsts, ends = self.starts[:-1][chosen], self.starts[1:][chosen]
+        rows = ranges(firsts, ends)
         log = self.placed(0)
-        log.starts, log.order, log.report = starts_of(lengths), None, dict(self.report)
+        log.starts, log.order, log.report = starts_of(ends - firsts), None, dict(self.report)
         log.page_ids = self.page_ids.take(np.where(chosen < 0, chosen + len(self), chosen))
         log.query, log.doc, log.rank = self.query.take(chosen), self.doc.take(rows), self.rank[rows]
         log.click = None if self.click is None else self.click[rows]

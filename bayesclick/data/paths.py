@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.ahead import ahead
 from bayesclick.errors import DataError
 
 BLOCK_BYTES = 16 << 20
@@ -158,7 +159,7 @@ def lines_of(block: bytes, first_line: int) -> tuple[pa.Table, int]:
 def text_lines(path: Path, encoding: str, report: Counter[str]) -> Iterator[pa.Table]:
     """A text file's lines, as `lines_of` gives them."""
     line = 1
-    for block in blocks(path, encoding):
+    for block in ahead(blocks(path, encoding)):
         table, line = lines_of(block, line)
         if len(table):
             if not block.endswith((b"\n", b"\r")):

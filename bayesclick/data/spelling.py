@@ -1,13 +1,11 @@
 """Giving types to columns that a file spelled as text."""
 
-from collections import Counter
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayesclick.data.columns import RowError, first_true, is_text, shown, to_arrow
-from bayesclick.data.layout import runs
+from bayesclick.data.columns import RowError, first_true, is_text, shown, to_chunks
+from bayesclick.data.ids import as_dictionary
 
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-"])
 _FLAGS = pa.array(["false", "true"])
@@ -27,70 +25,70 @@ def exact_integers(text: pa.Array) -> pa.Array | None:
     return numbers if same else None
 
 
+def bytes_of(text: pa.Array) -> np.ndarray:
+    """The characters of a large_string array, without a copy."""
+    return np.frombuffer(text.buffers()[2] or b"", np.uint8)[slice(*_offsets(text)[[0, -1]])]
+
+
+def _offsets(text: pa.Array) -> np.ndarray:
+    return np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
+
+
 def _plain_digits(text: pa.Array) -> bool:
     """A quick proof from the bytes alone: only digits, and no zero in front of another."""
     if text.type != pa.large_string() or text.null_count or not len(text):
         return False
-    _, offsets, data = text.buffers()
-    starts = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
-    characters = np.frombuffer(data, np.uint8)
-    used = characters[starts[0] : starts[-1]]
+    used = bytes_of(text)
     if used.min() < ord("0") or used.max() > ord("9"):
         return False
     if len(used) == len(text):
         return True
-    zeros = np.flatnonzero(characters[starts[:-1]] == ord("0"))
+    starts = _offsets(text)
+    zeros = np.flatnonzero(used[starts[:-1] - starts[0]] == ord("0"))
     return bool((starts[zeros + 1] - starts[zeros] == 1).all())
 
 
-def _distinct(text: pa.Array) -> pa.DictionaryArray:
-    """What belongs to a page repeats down its rows, and needs hashing only once a run."""
-    if text.null_count or len(text) < 1000 or len(runs(text[:1000])) > 500:
-        return text.dictionary_encode()
-    starts = runs(text)
-    heads = text.take(starts[:-1]).dictionary_encode()
-    codes = np.repeat(heads.indices.to_numpy(), np.diff(starts))
-    return pa.DictionaryArray.from_arrays(codes, heads.dictionary, safe=False)
-
-
-def spelled_ids(column: pa.ChunkedArray, name: str, is_query: bool) -> pa.Array:
+def spelled_ids(text: pa.ChunkedArray, name: str, is_query: bool) -> pa.ChunkedArray:
     """Ids stay text, unless every one is an integer, perhaps written from a float as ``7.0``."""
-    text = to_arrow(column)
     if not is_text(text):
         return text
-    distinct = _distinct(text)
-    values = distinct.dictionary
-    if pc.all(pc.ends_with(values, ".0")).as_py():
-        numbers = exact_integers(pc.utf8_slice_codeunits(values, 0, -2))
-    else:
-        numbers = exact_integers(values)
+    text = text.cast(pa.large_string())
+    from_floats = all(pc.all(pc.ends_with(part, ".0")).as_py() is not False for part in text.chunks)
+    numbers = exact_integers(pc.utf8_slice_codeunits(text, 0, -2) if from_floats else text)
     if numbers is not None:
-        return numbers.take(distinct.indices)
-    rounded = pc.match_substring_regex(values, r"^\d(?:[.,]\d+)?[Ee]\+[1-3]\d$")
-    if not is_query and rounded.true_count:
-        row = first_true(rounded.take(distinct.indices))
-        raise RowError(
-            row,
-            f"column {name!r} holds {shown(text[row])}, a long id that was rounded, as by a "
-            "spreadsheet. Export the column as text.",
-        )
-    return distinct
+        return numbers
+    if not is_query and any(ord("+") in bytes_of(part) for part in text.chunks if len(part)):
+        row = first_true(pc.match_substring_regex(text, r"^\d(?:[.,]\d+)?[Ee]\+[1-3]\d$"))
+        if row >= 0:
+            raise RowError(
+                row,
+                f"column {name!r} holds {shown(text[row])}, a long id that was rounded, as by a "
+                "spreadsheet. Export the column as text.",
+            )
+    return text
+
+
+def spelled_categories(column: pa.ChunkedArray, name: str) -> pa.Array:
+    """A feature that the user called categorical, whose values are kept as ids are."""
+    values = spelled_ids(column, name, is_query=True)
+    return as_dictionary(values) if is_text(values) else values
 
 
 def spelled_feature(
-    column: pa.ChunkedArray, name: str, decimal: str | None, usual: str, report: Counter[str]
+    column: pa.ChunkedArray, name: str, decimal: str | None, usual: str
 ) -> pa.Array:
     """A feature as integers, floats or flags if all its values are, and otherwise as text.
 
     `decimal` is the decimal mark if the user named it, and `usual` the one that goes with the
     file's separator.
     """
-    text = to_arrow(column)
-    if not is_text(text):
-        return text
-    distinct = _distinct(text)
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct.dictionary))
-    words = pc.if_else(pc.is_in(words, _MISSING.cast(words.type)), None, words)
+    if not is_text(column) or column.null_count == len(column):
+        return column
+    if (integers := exact_integers(column)) is not None:
+        return integers
+    text = to_chunks(column)
+    distinct = as_dictionary(text)
+    words = _words(distinct.dictionary)
     known = len(words) - words.null_count
     if not known:
         return text
@@ -105,11 +103,7 @@ def spelled_feature(
     whole = [each for each in readings if np.count_nonzero(~np.isnan(each)) == known]
     readings = whole or readings
     numbers = np.where(np.isnan(readings[0]), readings[-1], readings[0])
-    read = np.count_nonzero(~np.isnan(numbers))
-    if read < known:
-        if np.count_nonzero(np.nan_to_num(numbers, posinf=0, neginf=0) % 1) > known / 2:
-            other = words[first_true(pc.and_(words.is_valid(), pa.array(np.isnan(numbers))))]
-            report[f"column read as categories because of {shown(other)}: {name}"] = 1
+    if np.count_nonzero(~np.isnan(numbers)) < known:
         return text
     doubtful = pa.array((readings[0] < readings[-1]) | (readings[0] > readings[-1]))
     if doubtful.true_count:
@@ -123,6 +117,27 @@ def spelled_feature(
             )
         numbers = readings[".,".index(usual)]
     return pa.array(numbers, from_pandas=True).take(distinct.indices)
+
+
+def strays_among_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """The cells that are not numbers, if most of a column's are. A code like ``007`` is neither."""
+    if not is_text(text):
+        return None
+    distinct = as_dictionary(text)
+    words = _words(distinct.dictionary)
+    readable = pa.array(~np.isnan(np.fmax(_numbers(words, "."), _numbers(words, ","))))
+    numbers = pc.and_not(readable, pc.match_substring_regex(words, r"^0\d")).take(distinct.indices)
+    if 2 * numbers.true_count <= len(numbers) - numbers.null_count:
+        return None
+    strays = pc.and_not(words.is_valid(), readable)
+    # Words such as NA are to blame only if nothing else is.
+    return text.filter((strays if strays.true_count else words.is_null()).take(distinct.indices))
+
+
+def _words(text: pa.Array) -> pa.Array:
+    """Text in lower case and without padding, or null where it says that a value is missing."""
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    return pc.if_else(pc.is_in(words, _MISSING.cast(words.type)), None, words)
 
 
 def _numbers(words: pa.Array, mark: str) -> np.ndarray:

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 
 from bayesclick.data.batches import FILE_SHIFT, Batches, origins
 from bayesclick.data.columns import decoded, is_text, ranks, to_arrow
-from bayesclick.data.ids import as_values, comparable, encode
-from bayesclick.data.layout import runs
+from bayesclick.data.ids import as_values, comparable, encode, runs
 from bayesclick.data.spill import Spill
 
 _BUCKETS = 256

@@ -236,3 +236,9 @@ def test_the_notebook_display_escapes_text():
     page = ClickLog(table(query=["<script>"] * 4, **{"<i>": ["<u>"] * 4}))._repr_html_()
     assert "&lt;script&gt;" in page
     assert not any(tag in page for tag in ("<script>", "<i>", "<u>"))
+
+
+def test_big_endian_columns_are_read_as_native_ones():
+    frame = pd.DataFrame({"page": [2, 1, 2], "doc": [7, 8, 9], "price": [0.5, 2, 3], "shop": 4})
+    swapped = frame.astype({"page": ">i8", "doc": ">i4", "price": ">f8", "shop": ">i8"})
+    pd.testing.assert_frame_equal(ClickLog(swapped).to_pandas(), ClickLog(frame).to_pandas())

@@ -251,3 +251,32 @@ def test_clickmodels(tmp_path):
     assert by_region.query.decode().to_pylist()[1:] == ["cats_2", "cats_3"]
     with pytest.raises(DataError, match="line 3"):
         read(tmp_path, text[:-4], format="clickmodels")
+
+
+@pytest.mark.parametrize("features", [[], ["price"]])
+def test_a_missing_column_is_answered_with_every_column_of_the_file(tmp_path, features):
+    with pytest.raises(DataError, match=r"no column 'page'.*'search'"):
+        read(tmp_path, CLEAN.replace("page", "search"), features=features)
+    with pytest.raises(DataError, match=r"names 'cost'.*'price'"):
+        read(tmp_path, CLEAN, features=[*features, "cost"])
+
+
+@pytest.mark.parametrize("source", ["csv", "parquet", "frame"])
+@pytest.mark.parametrize(
+    ("cells", "strays"),
+    [
+        (["11", "12 kg", "13", "14", None, "15 kg", "11"], 2),
+        (["1,5", "12 kg", "NA", "2,25", "3,5"], 1),
+        (["red", "12 kg", "blue", "13"], 0),
+        (["007", "12", "13", "14"], 0),
+    ],
+)
+def test_cells_that_turn_numbers_into_categories_are_counted(tmp_path, source, cells, strays):
+    frame = pd.DataFrame({"page": range(len(cells)), "weight": cells, "doc": 1, "click": 0})
+    log = frame
+    if source != "frame":
+        log = tmp_path / f"log.{source}"
+        getattr(frame, f"to_{source}")(log, index=False)
+    reason = "cells such as '12 kg' among numbers, so read as categories: weight"
+    assert read_log(log).report == ({reason: strays} if strays else {})
+    assert read_log(log, categorical="weight").report == {}

@@ -6,10 +6,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from bayesclick.data.batches import ORIGIN, Reading
+from bayesclick.data.columns import first_true, to_arrow
 from bayesclick.data.paths import text_lines
-from bayesclick.data.readers.database import as_block, database, fetch, scalar
+from bayesclick.data.readers.database import as_block, database, fetch
 from bayesclick.errors import DataError
 
+_TRIMMED = "pages with more click entries than documents, trimmed"
 # The extended form has objects keyed by rank from 0, among other keys, in place of lists.
 _MACROS = """
 CREATE MACRO ranks_in(cell) AS
@@ -20,7 +22,6 @@ CREATE MACRO keyed(cell, ranks, absent) AS CASE WHEN json_valid(cell) AND cell L
     list_transform(ranks, lambda r: coalesce(cell::JSON ->> r::VARCHAR, absent)) END;
 """
 _PAGES = """
-CREATE OR REPLACE TABLE pages AS
 SELECT line, len(cells) AS width, cells[2] AS query, cells[3] AS region, cells[4] AS intent,
        CASE WHEN ranks IS NULL THEN listed(cells[5]) ELSE keyed(cells[5], ranks, NULL) END AS doc,
        CASE WHEN ranks IS NULL THEN listed(cells[6]) ELSE keyed(cells[6], ranks, 'false') END
@@ -32,14 +33,13 @@ FROM (SELECT line, string_split(text, '\t') AS cells,
                  AS ranks
       FROM block)
 """
-_MALFORMED = """
-SELECT min(line) FROM pages WHERE width <> 7 OR NOT coalesce(len(click) >= len(doc), false)
-"""
-_RESULT = """
+_RESULT = f"""
 SELECT CASE WHEN ? THEN query || '_' || region ELSE query END AS query, doc,
        list_transform(places, lambda r: r + 1) AS rank, click[:len(doc)] AS click, region, intent,
-       list_resize(coalesce(layout, []), len(doc)) AS layout, line
-FROM pages
+       list_resize(coalesce(layout, []), len(doc)) AS layout, line,
+       width <> 7 OR NOT coalesce(len(click) >= len(doc), false) AS malformed,
+       len(click) > len(doc) AS trimmed
+FROM ({_PAGES})
 """
 
 
@@ -52,15 +52,12 @@ def read(
         connection.execute(_MACROS)
         for lines in text_lines(path, reading.encoding, reading.report):
             as_block(connection, lines)
-            connection.execute(_PAGES)
-            if (line := scalar(connection, _MALFORMED)) is not None:
-                raise DataError(
-                    f"{path}, line {line}: expected seven tab-separated cells, ending in JSON "
-                    "lists of documents, layouts and a click count for each document. Mend the "
-                    "line, or copy the file again if it is cut short."
-                )
-            reading.report["pages with more click entries than documents, trimmed"] += scalar(
-                connection, "SELECT count(*) FROM pages WHERE len(click) > len(doc)"
-            )
             for table in fetch(connection, _RESULT, region):
-                yield table.rename_columns({"line": ORIGIN})
+                if (row := first_true(table["malformed"])) >= 0:
+                    raise DataError(
+                        f"{path}, line {table['line'][row]}: expected seven tab-separated cells, "
+                        "ending in JSON lists of documents, layouts and a click count for each "
+                        "document. Mend the line, or copy the file again if it is cut short."
+                    )
+                reading.report[_TRIMMED] += to_arrow(table["trimmed"]).true_count
+                yield table.drop_columns(["malformed", "trimmed"]).rename_columns({"line": ORIGIN})

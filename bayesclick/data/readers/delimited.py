@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bayesclick.data import paths
+from bayesclick.data.ahead import ahead
 from bayesclick.data.batches import ORIGIN, Reading
 from bayesclick.data.columns import plain, shown, to_arrow
 from bayesclick.errors import DataError
@@ -58,11 +59,10 @@ def read(
     if quoted is None:
         # Many tab-separated files are written with no quoting, and queries do hold quotes.
         quoted = header.separator != "\t" or _quoting(body, header) != "broken"
-    row = header.line + 2
-    for block in _whole_rows(path, itertools.chain([body], blocks), header, quoted):
-        if not block.endswith((b"\n", b"\r")) and plain(header.names[-1]) != "click":
+    blocks = _whole_rows(path, itertools.chain([body], blocks), header, quoted)
+    for table, ends_line in ahead(_tables(path, blocks, header, quoted)):
+        if not ends_line and plain(header.names[-1]) != "click":
             reading.report[paths.NO_FINAL_LINE_BREAK] += 1
-        table, row = _parse(path, block, header, quoted, row)
         yield _cleaned(table, header, wanted, reading)
 
 
@@ -117,10 +117,8 @@ def _whole_rows(
         if state == "closed":
             if held:
                 yield held
-            held, line = (
-                b"",
-                line + int(np.count_nonzero(np.frombuffer(held, np.uint8) == ord("\n"))),
-            )
+            line += int(np.count_nonzero(np.frombuffer(held, np.uint8) == ord("\n")))
+            held = b""
         elif state == "broken" or len(held) > 64 * paths.BLOCK_BYTES:
             break
     if held:
@@ -137,6 +135,16 @@ def _whole_rows(
             f"{path}, line {line + good}: a quote opens a cell and does not close it. If the file "
             "is cut short, copy it again. If its quotes are plain text, pass quoted=False."
         )
+
+
+def _tables(
+    path: Path, blocks: Iterator[bytes], header: _Header, quoted: bool
+) -> Iterator[tuple[pa.Table, bool]]:
+    """Each block's rows, and whether it ends with a line break."""
+    row = header.line + 2
+    for block in blocks:
+        table, row = _parse(path, block, header, quoted, row)
+        yield table, block.endswith((b"\n", b"\r"))
 
 
 def _parse(

@@ -38,7 +38,6 @@ class Loaded:
     # For results logged one by one: drop repeats, and if "replace", all but one at each rank.
     repeats: str | None = None
     origin: str = "pages.origin"
-    doc: str = "doc"
     empty: str = "it shows no results. Check its format"
 
     def add(self, name: str, expression: str) -> str:
@@ -74,12 +73,14 @@ FROM matches GROUP BY n, rank, doc
 # The clicked result is the one that the user saw; failing that, the latest replaced the others.
 _SURPLUS = """
 CREATE TABLE surplus AS
-WITH crowded AS (SELECT n, rank FROM shown GROUP BY n, rank HAVING count(*) > 1),
+WITH crowded AS (  -- ranks as bits, since a group for each row would be slow
+    SELECT DISTINCT n FROM shown GROUP BY n, rank >> 5
+    HAVING count(*) > bit_count(bit_or(1::BIGINT << (rank & 31)))),
 copies AS (
     SELECT shown.rowid AS row, n, rank, doc, seen, coalesce(click, false) AS click,
            row_number() OVER (PARTITION BY n, rank, doc, {query} ORDER BY seen, origin) > 1
                AS repeat
-    FROM shown JOIN crowded USING (n, rank) LEFT JOIN hits USING (n, rank, doc)
+    FROM shown JOIN crowded USING (n) LEFT JOIN hits USING (n, rank, doc)
 )
 SELECT row, repeat, click FROM copies
 QUALIFY repeat OR (? AND row_number() OVER (
@@ -144,7 +145,7 @@ class Events(Batches):
         count_each(connection, self.reading, counts)
 
     def _columns(self, connection: Connection, loaded: Loaded) -> dict[str, str]:
-        columns = {"page": "pages.page", "doc": loaded.doc, "rank": "rank"}
+        columns = {"page": "pages.page", "doc": "doc", "rank": "rank"}
         columns["click"] = "coalesce(hits.click, false)"
         if loaded.has_satisfaction or scalar(connection, "SELECT bool_or(satisfied) FROM hits"):
             columns["satisfied"] = "coalesce(hits.satisfied, false)"

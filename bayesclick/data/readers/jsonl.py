@@ -7,14 +7,20 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
 from bayesclick.data.batches import ORIGIN, Reading
+from bayesclick.data.columns import to_arrow
 from bayesclick.data.lists import column_for
-from bayesclick.data.readers.database import as_block, database, fetch, scalar
+from bayesclick.data.readers.database import Connection, as_block, database, fetch, scalar
 from bayesclick.data.readers.records import records
+from bayesclick.data.spelling import bytes_of
 from bayesclick.errors import DataError
 
 _MOST_KEYS = 1000
+_SAMPLE_RECORDS = 1000
+_THREAD_BYTES = 1 << 20
 
 
 def read(
@@ -23,27 +29,47 @@ def read(
     """Batches of records, numbered by line."""
     with database() as connection:
         for table in records(path, reading.encoding, connection):
-            as_block(connection, table)
             try:
-                seen = json.loads(
-                    scalar(connection, "SELECT json_group_structure(text::JSON) FROM block")
-                )
-                if not isinstance(seen, dict) or not 0 < len(seen) <= _MOST_KEYS:
-                    raise DataError(f"{path} needs records with 1 to {_MOST_KEYS:,} keys in all.")
-                ids = [
-                    column_for(role, reading.roles, list(seen)) for role in ("page", "query", "doc")
-                ]
-                shape = {
-                    key: _shape(seen[key], key in ids, key, reading) for key in choose(list(seen))
-                }
-                query = "SELECT line, from_json(text, ?) AS record FROM block"
-                for batch in fetch(connection, query, json.dumps(shape or {"none": "VARCHAR"})):
-                    fields = batch["record"].flatten()
-                    names = [field.name for field in batch["record"].type]
-                    yield pa.table([*fields, batch["line"]], [*names, ORIGIN])
-            except (duckdb.ProgrammingError, duckdb.DataError, RecursionError) as error:
+                # Finding the types costs more than reading, and the first records usually show all.
+                batch = _parsed(connection, table[:_SAMPLE_RECORDS], reading, choose)
+                if len(batch) < len(table):
+                    batch = _like(batch, table) or _parsed(connection, table, reading, choose)
+            except (duckdb.ProgrammingError, duckdb.DataError, RecursionError, DataError) as error:
                 reason = str(error).splitlines()[0][:200]
                 raise DataError(f"{path} cannot be read as a table of records: {reason}") from None
+            yield batch.append_column(ORIGIN, table["line"])
+
+
+def _parsed(
+    connection: Connection,
+    table: pa.Table,
+    reading: Reading,
+    choose: Callable[[list[str]], list[str]],
+) -> pa.Table:
+    """Records as columns, in types that hold every value."""
+    as_block(connection, table)
+    seen = json.loads(scalar(connection, "SELECT json_group_structure(text::JSON) FROM block"))
+    if not isinstance(seen, dict) or not 0 < len(seen) <= _MOST_KEYS:
+        raise DataError(f"it needs 1 to {_MOST_KEYS:,} keys in all.")
+    ids = [column_for(role, reading.roles, list(seen)) for role in ("page", "query", "doc")]
+    shape = {key: _shape(seen[key], key in ids, key, reading) for key in choose(list(seen))}
+    query = "SELECT from_json(text, ?) FROM block"
+    batches = fetch(connection, query, json.dumps(shape or {"none": "VARCHAR"}))
+    return pa.Table.from_struct_array(pa.concat_tables(batches)[0])
+
+
+def _like(sample: pa.Table, table: pa.Table) -> pa.Table | None:
+    """Records as the columns of `sample`, or None if one has another key or another type."""
+    nothing, line_break = pa.array(["", "\n"], pa.large_string())
+    lines = to_arrow(pc.binary_join_element_wise(table["text"], nothing, line_break))
+    try:
+        return pa.json.read_json(
+            pa.BufferReader(bytes_of(lines)),
+            pa.json.ReadOptions(block_size=_THREAD_BYTES),
+            pa.json.ParseOptions(sample.schema, unexpected_field_behavior="error"),
+        )
+    except pa.ArrowException:
+        return None
 
 
 def _shape(seen: Any, is_id: bool, key: str, reading: Reading) -> Any:

@@ -109,16 +109,23 @@ def _add_page_fields(
     if query not in (None, "query", *names):
         raise DataError(f"No ranking has a field {query!r}. They have {listed(list(names))}.")
     if query is not None:
-        text = f"field(pages.fields, {variable(connection, query)})"
+        names[query] = variable(connection, query)
+    # Looked up here, a field costs one search a page and not one a result.
+    columns = {name: f"field_{number}" for number, name in enumerate(names)}
+    values = "".join(f", field(fields, {names[name]}) AS {columns[name]}" for name in names)
+    connection.execute(
+        f"CREATE OR REPLACE TABLE pages AS SELECT * EXCLUDE (fields) {values} FROM pages"
+    )
+    if query is not None:
+        text = columns.pop(query)
         loaded.columns["query"] = f"coalesce({text}, '')"
         blank = f"count(*) FROM pages WHERE {text} IS NULL"
         count_each(connection, reading, {"pages with no query text, kept as the query ''": blank})
     for name, column in (("user", "visitor"), ("session", "session"), ("tenant", "tenant")):
         if scalar(connection, f"SELECT count(*) FROM pages WHERE {column} <> 'default'"):
             loaded.add(name, f"pages.{column}")
-    for name, key in names.items():
-        if name != query:
-            reading.spelled.add(loaded.add(name, f"field(pages.fields, {key})"))
+    for name, column in columns.items():
+        reading.spelled.add(loaded.add(name, column))
 
 
 def _metadata(connection: Connection, reading: Reading, loaded: Loaded, event: str) -> str | None:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from bayesclick.data.ahead import ahead
 from bayesclick.data.batches import ORIGIN, Reading
 from bayesclick.data.lists import is_list
 from bayesclick.data.paths import unreadable
@@ -25,7 +26,7 @@ def read(
             columns = choose(_useful(schema, reading))
             lists = any(is_list(field.type) for field in schema if field.name in columns)
             size = _BATCH_PAGES if lists else _BATCH_ROWS
-            yield from _numbered(file.iter_batches(size, columns=columns))
+            yield from ahead(_numbered(file.iter_batches(size, columns=columns)))
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise unreadable(path, error) from None
 
@@ -60,9 +61,8 @@ def _useful(schema: pa.Schema, reading: Reading) -> list[str]:
 def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     row = 1
     for batch in batches:
-        batch.validate(
-            full=True
-        )  # a damaged file can hold bad text, or offsets that point anywhere
+        # A damaged file can hold bad text, or offsets that point anywhere.
+        batch.validate(full=True)
         table = pa.table(batch).replace_schema_metadata()
         yield table.append_column(ORIGIN, [np.arange(row, row + len(batch))])
         row += len(batch)

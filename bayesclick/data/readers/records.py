@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from bayesclick.data import paths
+from bayesclick.data.ahead import ahead
 from bayesclick.data.readers.database import Connection, as_block, scalar
 from bayesclick.errors import DataError
 
@@ -17,7 +18,7 @@ _MOST_RECORD_CHARACTERS = 32 << 20
 
 def records(path: Path, encoding: str, connection: Connection) -> Iterator[pa.Table]:
     """The `text` of each JSON object, and the `line` that it starts on."""
-    blocks = paths.blocks(path, encoding, long_lines=True)
+    blocks = ahead(paths.blocks(path, encoding, long_lines=True))
     line = 1
     for block in blocks:
         table, next_line = paths.lines_of(block, line)

@@ -53,6 +53,7 @@ class Tables(Batches):
         self.reading, self._reader_for, self._required = reading, reader_for, required
         self._found_before = Counter(reading.report)
         self._had_lists = False
+        self._unread: list[str] = []  # the file's other columns, for the messages that list them
 
     def read(self, keys_only: bool = False) -> Iterator[pa.Table]:
         """One pass over the files."""
@@ -62,9 +63,9 @@ class Tables(Batches):
         for number, (name, file) in enumerate(self.reading.files.items()):
             reader = self._reader_for(file)
             is_csv = getattr(reader, "func", reader) is delimited.read
-            rows = 0
+            rows, self._unread = 0, []
             for table in reader(file, self.reading, self._keys if keys_only else self._chosen):
-                origin = pc.add(table[ORIGIN], number << FILE_SHIFT)
+                origin = pc.add(table[ORIGIN], number << FILE_SHIFT) if number else table[ORIGIN]
                 table = table.set_column(table.num_columns - 1, ORIGIN, origin)
                 try:
                     table = self._standard(table, _partitions(name), is_csv, keys_only)
@@ -81,14 +82,16 @@ class Tables(Batches):
             self.reading.report["files with no rows"] += not rows
 
     def _chosen(self, names: list[str]) -> list[str]:
-        """The columns to read. Without the documents, all are, for the message that lists them."""
+        """The columns to read. Without the documents, all are: a list of records may hold them."""
         roles = self.reading.roles
         if self.reading.features is None or not column_for("doc", roles, names):
             return names
         kept = {column_for(role, roles, names) for role in vars(roles)}
         kept.update(self.wanted_features(names))
         records = {name.partition(".")[0] for name in self.reading.features}
-        return [name for name in names if name in kept | records or looks_like_role(name)]
+        kept.update(records, [name for name in names if looks_like_role(name)])
+        self._unread = [name for name in names if name not in kept]
+        return [name for name in names if name in kept]
 
     def _keys(self, names: list[str]) -> list[str]:
         page, rank = (column_for(role, self.reading.roles, names) for role in ("page", "rank"))
@@ -131,12 +134,13 @@ class Tables(Batches):
 
     def _matched(self, names: list[str]) -> dict[str, str]:
         """Each column to keep, and its name in the first file that had it."""
-        found = self.reading.roles.found_in(names, self._required, self._optional)
+        offered = list(dict.fromkeys([*names, *self._unread]))
+        found = self.reading.roles.found_in(offered, self._required, self._optional)
         if not self._names:
             self.roles = found
             for name in self.reading.features or ():
                 if not find(name, names):
-                    raise DataError(f"features= names {name!r}. The columns are {listed(names)}.")
+                    raise DataError(f"features= names {name!r}. The columns are {listed(offered)}.")
         matched = {}
         for role, own in vars(found).items():
             first = getattr(self.roles, role)

@@ -15,32 +15,38 @@ from bayesclick.errors import DataError
 
 _PAGES = """
 CREATE TABLE pages AS
-SELECT min(origin) AS n, page AS scope, NULL::BIGINT AS moment, min(origin) AS origin,
-       page::{page_type} AS page
-FROM impressions GROUP BY impressions.page;
+SELECT min(origin) AS n, page AS scope, NULL::BIGINT AS moment, min(origin) AS origin, page
+FROM impressions GROUP BY page;
 
 CREATE TABLE shown AS
 SELECT n, {rank} AS rank, i.origin AS seen, i.* EXCLUDE (page, rank)
 FROM impressions AS i JOIN pages ON i.page = scope;
+
+DROP TABLE impressions;
 
 CREATE TABLE actions AS
 SELECT c.page AS scope, NULL::BIGINT AS moment, {doc} AS doc, c.rank + {shift} AS rank,
        click, satisfied
 FROM clicks AS c {documents} WHERE click OR satisfied;
 """
+# A click's "7" meets the integer 7, and its "007" meets nothing.
+_AS_INTEGERS = """ALTER TABLE clicks ALTER {0} TYPE BIGINT
+    USING CASE WHEN try_cast({0} AS BIGINT)::TEXT = {0} THEN try_cast({0} AS BIGINT) END"""
 _DOCUMENTS = """LEFT JOIN (SELECT DISTINCT scope, rank, doc FROM shown JOIN pages USING (n)) AS s
     ON c.page = s.scope AND c.rank + {shift} = s.rank"""
 
 
 def load(connection: Connection, reading: Reading, impressions: Tables, clicks: Tables) -> Loaded:
     """Fill the tables of the event join. Each row of `clicks` is a click, unless it counts 0."""
-    kinds, features = _load_impressions(connection, impressions)
+    integers, features = _load_impressions(connection, impressions)
     if len(reading.files) > 1 and survey(impressions, impressions.read(True)).reused_ids:
         raise DataError(
             "Page ids start again in the files of impressions, so a click cannot name its page. "
             "Read each day's impressions with that day's clicks."
         )
     _load_clicks(connection, clicks)
+    for role in (role for role in integers if integers[role]):
+        connection.execute(_AS_INTEGERS.format(role))
     by_rank = hasattr(clicks, "roles") and not clicks.roles.doc
     if by_rank and not (clicks.roles.rank and impressions.roles.rank):
         raise DataError(
@@ -52,7 +58,6 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
     in_order = "row_number() OVER (PARTITION BY n ORDER BY i.origin)"
     connection.execute(
         _PAGES.format(
-            page_type="BIGINT" if kinds["page"] else "VARCHAR",
             rank=f"rank + {1 - base}" if impressions.roles.rank else in_order,
             shift=1 - base,
             doc="s.doc" if by_rank else "c.doc",
@@ -63,7 +68,6 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
     reading.usual_decimal = impressions.reading.usual_decimal
     loaded = Loaded(repeats="drop", origin="shown.origin", time=None)
     loaded.has_satisfaction = hasattr(clicks, "roles") and bool(clicks.roles.satisfied)
-    loaded.doc = "doc::BIGINT" if kinds["doc"] else "doc"
     for name, column in features.items():
         own = name
         if name == impressions.roles.query:
@@ -81,13 +85,13 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
 
 
 def _keys(tables: Tables, table: pa.Table) -> dict[str, pa.Array]:
-    """Ids as text, so that 7 in one table meets "7" in the other."""
+    """The columns that the tables are joined on, with ids as integers or text."""
     keys = {"origin": to_arrow(table[ORIGIN])}
     for role in ("page", "doc"):
         name = getattr(tables.roles, role)
         ids = pa.nulls(len(table))
         if name in tables.reading.spelled:
-            ids = comparable(spelled_ids(table[name], name, is_query=False), name)
+            ids = comparable(to_arrow(spelled_ids(table[name], name, is_query=False)), name)
         elif name:
             ids = comparable(to_arrow(table[name]), name)
         keys[role] = decoded(ids)
@@ -102,14 +106,16 @@ def _load_impressions(
     connection: Connection, tables: Tables
 ) -> tuple[dict[str, bool], dict[str, str]]:
     """Whether the page and document ids are integers, and the SQL name of each other column."""
-    connection.execute("CREATE TABLE impressions (origin BIGINT, page TEXT, doc TEXT, rank INT)")
+    connection.execute("CREATE TABLE impressions (origin INT8, page INT8, doc INT8, rank INT)")
     features: dict[str, str] = {}
     integers, schema = {"page": True, "doc": True}, None
     for table in tables.read():
         with tables.reading.locating(table):
             keys = _keys(tables, table)
         for role in integers:
-            integers[role] &= pa.types.is_integer(keys[role].type)
+            if integers[role] and not pa.types.is_integer(keys[role].type):
+                integers[role] = False
+                connection.execute(f"ALTER TABLE impressions ALTER {role} TYPE TEXT")
         used = (tables.roles.page, tables.roles.doc, tables.roles.rank, ORIGIN)
         others = table.select([name for name in table.column_names if name not in used])
         # The database needs one type a column: the one that holds every batch so far.
