@@ -79,6 +79,23 @@ def given_split(cells: pd.DataFrame, test: np.ndarray, peer: str | None) -> None
     show("The file's own split", pd.DataFrame(rows).T)
 
 
+def planted() -> None:
+    rng = np.random.default_rng(0)
+    keyword, ad = np.divmod(rng.choice(600 * 400, 30_000, replace=False), 400)
+    truth = 0.5 + 0.03 * (rng.normal(size=(600, 3))[keyword] * rng.normal(size=(400, 3))[ad]).sum(1)
+    cells = pd.DataFrame({"keyword": keyword, "ad": ad, "ctr": rng.normal(truth, 0.03)})
+    train, test, rows = cells[:27_000], cells[27_000:].reset_index(drop=True), {}
+    for rank in (0, 3, 10):
+        post = bc.MF(rank).fit(train, progress=False)
+        bounds = post.predict_interval(test)
+        rows[f"rank {rank}"] = {
+            "rmse": post.score(test)["rmse"],
+            "rmse against truth": np.mean((post.predict(test) - truth[27_000:]) ** 2) ** 0.5,
+            "90% intervals cover": test["ctr"].between(bounds["lower"], bounds["upper"]).mean(),
+        }
+    print(f"\nPlanted rank 3, noise 0.03\n{pd.DataFrame(rows).T.round(4).to_string()}", flush=True)
+
+
 def protocol(cells: pd.DataFrame, splits: int) -> None:
     predictors = {
         BASELINE: keyword_ads.mean_of_means,
@@ -99,5 +116,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     cells = pd.read_parquet(options.data / "keyword_ads.parquet")
     given_split(cells, cells.pop("test").to_numpy(), options.peer)
+    planted()
     if options.splits:
         protocol(cells, options.splits)

@@ -120,7 +120,7 @@ def head_start(settler: Settler, state: State, rows: Rows) -> State | None:
         precisions[table.name] = table.precision
 
     for term, table in zip(long[1:], tables[1:], strict=True):
-        shared[weights.find(table.name, term.levels(rows))] = table.mean
+        shared[weights.find(table.name, term.levels(rows)[: len(table.mean)])] = table.mean
     log_sd, by_query = np.log(noise) / 2, tables[0].mean
     if not model.gaussian:
         shared, by_query, residual = (x / noise**0.5 for x in (shared, by_query, residual))

@@ -17,7 +17,7 @@ from bayesclick.inference.terms import Popularity
 
 def recounted(guide: Guide, rows: Rows) -> Guide:
     """The guide as if its pairs had been seen with the counts that the completed `rows` have."""
-    for head in guide.heads if len(guide.weights) else ():
+    for head in guide.heads if len(guide.settled) or len(guide.recent) else ():
         for term in head.terms:
             if isinstance(term, Popularity):
                 guide = _restated(guide, rows, term.name, head.table(term), f"{head.name}.doc")

@@ -126,6 +126,14 @@ def test_rates_first_taken_for_noise_count_in_full_once_factors_explain_them():
     pd.testing.assert_series_equal(post.score(test), fit(train).score(test), rtol=0.01)
 
 
+@pytest.mark.parametrize("likelihood", LIKELIHOODS)
+@pytest.mark.parametrize(("count", "passes"), [(3500, 1), (80_000, None)])
+def test_fits_that_start_from_a_part_of_the_table(likelihood, count, passes):
+    train, test, truth = planted(likelihood, count, (100, count // 20), strengths=(0,))
+    post = bc.MF(0, likelihood=likelihood).fit(train, passes=passes, progress=False)
+    assert rmse(post.predict(test), truth) < 0.5 * truth.std()
+
+
 def test_a_discount_follows_a_drift():
     train, test, truth = planted()
     later = train.assign(ctr=train["ctr"] + 0.05)
