@@ -1,5 +1,6 @@
 """Bayesian click models: relevance from biased clicks, with honest intervals."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from bayesclick.data.source import read_log as read_log
     from bayesclick.data.source import scan_log as scan_log
     from bayesclick.errors import DataError as DataError
+    from bayesclick.example import example_labels as example_labels
     from bayesclick.example import example_log as example_log
     from bayesclick.models import *  # noqa: F403
     from bayesclick.nn import CL4CTR as CL4CTR
@@ -20,7 +22,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and the readers start without torch.
 _HOMES = {
-    "example": ["example_log"],
+    "example": ["example_labels", "example_log"],
     "data.log": ["ClickLog"],
     "data.source": ["read_log", "scan_log"],
     "errors": ["DataError"],
@@ -52,7 +54,9 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.plots")
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
+            with warnings.catch_warnings():  # Pyro imports a notebook widget that we never show
+                warnings.filterwarnings("ignore", "IProgress not found")
+                return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

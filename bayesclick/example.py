@@ -1,6 +1,5 @@
 """A simulated shop search, to try things on."""
 
-import warnings
 from functools import cache
 from itertools import product
 
@@ -10,12 +9,8 @@ import torch
 from scipy.special import ndtr
 
 from bayesclick.data.log import ClickLog
+from bayesclick.distributions.page import Chain
 from bayesclick.errors import DataError
-
-with warnings.catch_warnings():
-    # In a notebook without ipywidgets, Pyro warns of a progress bar that is never used.
-    warnings.filterwarnings("ignore", "IProgress not found")
-    from bayesclick.distributions.page import Chain
 
 _PRODUCTS = (
     "headphones", "backpack", "kettle", "desk lamp", "keyboard", "tent", "blender", "camera",
@@ -104,7 +99,7 @@ def _shop() -> pd.DataFrame:
     rng = np.random.default_rng(2010)
     catalogue = pd.DataFrame(
         [
-            (f"{brand} {title.format(thing)}", category, *numbers)
+            (f"{brand} {title.format(thing)}".replace(" ", "-"), category, *numbers)
             for thing, brand, (category, (title, *numbers)) in product(
                 _PRODUCTS, _BRANDS, _CATEGORIES.items()
             )

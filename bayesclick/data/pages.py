@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,17 +60,18 @@ class Pages:
         return self.tensor(self.column(name))
 
     @cached_property
-    def _observed(self) -> dict[str, np.ndarray]:
+    def memo(self) -> dict[object, Any]:
+        """For whatever is worked out from these pages more than once."""
         return {}
 
     def observed(self, name: str) -> Tensor | None:
         """A column of outcomes, zero in the padding; None if the rows do not have it."""
         if name not in self.rows.columns:
             return None
-        if name not in self._observed:
+        if name not in self.memo:
             values = self.column(name)
-            self._observed[name] = values if self.mask is None else values * self.mask
-        return self.tensor(self._observed[name])
+            self.memo[name] = values if self.mask is None else values * self.mask
+        return self.tensor(self.memo[name])
 
     @property
     def clicks(self) -> Tensor | None:

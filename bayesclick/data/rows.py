@@ -110,7 +110,9 @@ class Rows:
 
     def lasting(self) -> dict[str, np.ndarray]:
         """The columns with lasting codes, the same in every chunk, and the pages' lengths."""
-        columns = {k: self.levels[k][v] if k in self.levels else v for k, v in self.columns.items()}
+        columns = {
+            k: self.levels[k][v] if k in self.levels else v.copy() for k, v in self.columns.items()
+        }
         return columns | {LENGTHS: np.diff(self.starts)}
 
     @classmethod

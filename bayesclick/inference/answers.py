@@ -85,21 +85,22 @@ class Scene:
 
         A page's probability is linear in each chance, so this averages it over the posterior.
         """
-        tables = self._moments[head.name]
 
         def finish(moments: Tensor) -> Tensor:
-            mean, variance = moments.to(pages.dtype)
-            return probit(mean * (1 + variance).rsqrt()) if head.link == "probit" else mean
+            mean, variance = moments
+            return probit(mean * (1 + variance).rsqrt_()) if head.link == "probit" else mean
 
-        if len(tables) == 1 and (PAIR in tables or head.constant):  # link once a level
-            key = (head.name, pages.dtype)
-            if key not in self._linked:
-                self._linked[key] = {term: finish(table) for term, table in tables.items()}
-            return compose(self._linked[key], pages, lambda x: x)
-        return compose(tables, pages, finish, _weigh_moments)
+        key, moments = (head.name, pages.dtype), self._moments[head.name]
+        alone = len(moments) == 1 and (PAIR in moments or head.constant)  # so link it once a level
+        if key not in self._prepared:
+            tables = {term: table.to(pages.dtype) for term, table in moments.items()}
+            self._prepared[key] = {k: finish(x) for k, x in tables.items()} if alone else tables
+        return compose(
+            self._prepared[key], pages, (lambda x: x) if alone else finish, _weigh_moments
+        )
 
     @cached_property
-    def _linked(self) -> dict[tuple[str, torch.dtype], Tables]:
+    def _prepared(self) -> dict[tuple[str, torch.dtype], Tables]:
         return {}
 
     def draws(self, count: int, rng: np.random.Generator) -> Answer:

@@ -88,12 +88,16 @@ class Belief:
     def _sample_places(self) -> np.ndarray:
         return np.searchsorted(self.guide.settled.keys, self.pairs.keys[self._seen])
 
+    def _own_noise(self, rng: np.random.Generator) -> np.random.Generator:
+        """Other pairs, drawn from an equal generator, must get other noise."""
+        return np.random.default_rng([int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()])
+
     def _given(
         self, shared: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         count = len(shared)
         moved = (shared - self.guide.mean).T
-        own = np.random.default_rng([int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()])
+        own = self._own_noise(rng)
         return shared, [
             self.totals[k] - tier.solve((self._link(k) @ moved).T) + tier.noise(count, own)
             for k, tier in enumerate(self.tiers)

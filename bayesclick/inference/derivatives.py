@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Collection
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -56,23 +58,38 @@ def differentiate(
             value = (value.view(1, -1) if batch.rule.dealt else value).index_select(1, places)
         leaves[head.name] = value.requires_grad_()
 
-    def answer(head: Head, _: object) -> Tensor:
-        leaf = leaves[head.name]
+    given: dict[str, Tensor] = {}
+    copies: list[tuple[str, Tensor]] = []
+
+    def shaped(leaf: Tensor) -> Tensor:
         return leaf[..., None] if leaf.shape[1] == 1 else leaf.view(-1, depth, pages).mT
 
-    sites = run(model, batch.pages, answer).values()
-    expected: Any = sum(
-        site.distribution.log_prob(site.value).sum(-1, dtype=torch.float64) for site in sites
-    )
-    again = places is None and bool(wanted)
+    def answer(head: Head, _: object) -> Tensor:
+        return given.setdefault(head.name, shaped(leaves[head.name]))
+
+    def reuse(chance: Tensor) -> Tensor:
+        name = next((name for name, tensor in given.items() if tensor is chance), None)
+        if name is None or places is None:
+            return chance
+        copies.append((name, leaves[name].detach().requires_grad_()))
+        return shaped(copies[-1][1])
+
+    sites = run(model, batch.pages, answer, reuse).values()
+    by_page: Any = sum(site.distribution.log_prob(site.value) for site in sites)
+    expected, uses = by_page.sum(-1, dtype=torch.float64), [*leaves.items(), *copies]
     found = torch.autograd.grad(
-        expected.sum(), list(leaves.values()), create_graph=again, materialize_grads=True
+        expected.sum(),
+        [leaf for _, leaf in uses],
+        create_graph=places is None and bool(wanted),
+        materialize_grads=True,
     )
-    first = dict(zip(leaves, found, strict=True))
+    by_use = {k: [d for (name, _), d in zip(uses, found, strict=True) if name == k] for k in leaves}
+    first = {name: reduce(add, parts) for name, parts in by_use.items()}
     if places is None:
         second = _second_derivatives(first, leaves, wanted)
-    else:  # the likelihood is linear in each result's chance
-        second = {(k, k): _by_context(first[k].square(), places, draws[k]) for k, _ in wanted}
+    else:  # the likelihood is linear in each use of a result's chance
+        squares = {k: reduce(add, map(torch.square, by_use[k])) for k, _ in wanted}
+        second = {(k, k): _by_context(values, places, draws[k]) for k, values in squares.items()}
         for head in heads:
             if not head.constant:
                 first[head.name] = _by_context(first[head.name], places, draws[head.name])

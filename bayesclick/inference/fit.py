@@ -17,6 +17,7 @@ from bayesclick.inference.shards import own_pages
 from bayesclick.inference.work import Work
 
 SAMPLE_RESULTS = 10_000
+_BACKLOG_RESULTS = 100_000
 _POOLED_RESULTS = 2_000_000  # smaller chunks wait for each other: one step on many is more exact
 _FIRST_LOOK, _LOOK_GROWTH = 64, 1.25
 
@@ -29,6 +30,9 @@ class Fit:
     ----------
     sample
         A random few of the pages seen, to average over where a quantity depends on the rankings.
+    backlog
+        All the pages seen, while they are few. A quadratic made from so little would stand far from
+        where the fit will end, and hold it back; so an update fits these again.
     report
         Counts of what was repaired or left out, by reason.
     elbo
@@ -41,6 +45,7 @@ class Fit:
     encoder: Encoder
     guide: Guide
     sample: Rows | None = None
+    backlog: Rows | None = None
     pages: int = 0
     impressions: int = 0
     report: dict[str, int] = field(default_factory=dict)
@@ -84,8 +89,12 @@ def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickL
     rows = concatenate(parts)
     rng = np.random.default_rng([*work.seed, fit.pages])
     report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
+    backlog, learning = _backlog(fit, rows, work, keep), rows
+    if backlog is not None and fit.backlog is not None:
+        guide, learning, converged = Guide.prior(fit.model.heads()), backlog, True
+        report.subtract(fit.model.usable(fit.backlog)[1])
     for i, part in enumerate(
-        _looks(rows, fit.pages, rng) if work.passes == 1 and not fit.guide.parts else [rows]
+        _looks(rows, fit.pages, rng) if work.passes == 1 and not fit.guide.parts else [learning]
     ):
         seeded = replace(work, seed=(*work.seed, fit.pages, i))
         result = absorb(guide, fit.model, own_pages(part, work.team), seeded, keep)
@@ -97,12 +106,26 @@ def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickL
         fit,
         guide=guide,
         sample=_resampled(fit, rows, rng),
+        backlog=backlog,
         pages=fit.pages + len(rows),
         impressions=fit.impressions + int(rows.starts[-1]),
         report=dict(+report),
         elbo=tuple(elbo),
         converged=bool(converged),
     )
+
+
+def _backlog(fit: Fit, rows: Rows, work: Work, keep: float) -> Rows | None:
+    """All pages so far, if they are few, and fitting them again would be the same job."""
+    plain = fit.model.coupling in ("page", "counts") and not fit.guide.parts
+    if not plain or keep < 1 or work.passes == 1:
+        return None
+    if fit.impressions + rows.starts[-1] > _BACKLOG_RESULTS:
+        return None
+    if not fit.pages:
+        return Rows.from_lasting(rows.lasting())  # a copy: the user's arrays may change
+    alike = fit.backlog is not None and set(fit.backlog.columns) == set(rows.columns)
+    return concatenate([fit.backlog, rows]) if fit.backlog and alike else None
 
 
 def _looks(rows: Rows, seen: int, rng: np.random.Generator) -> Iterator[Rows]:

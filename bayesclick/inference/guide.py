@@ -103,8 +103,12 @@ class Guide:
             return rows
         pairs, docs = self.all_pairs(), docs_of(rows.keys)
         new = ~pairs.has(rows.keys)
-        counts = np.bincount(docs_of(pairs.keys), minlength=docs.max() + 1)[docs]
-        counts += np.bincount(docs[new], minlength=docs.max() + 1)[docs] if learning else new
+        known = np.bincount(docs_of(pairs.keys), minlength=docs.max() + 1)
+        counts = known[docs] + (
+            np.bincount(docs[new], minlength=len(known))[docs] if learning else new
+        )
+        if known.any() and not learning:  # the slope says nothing of counts below any seen
+            counts = counts.clip(known[known > 0].min())
         by_pair = dict.fromkeys((t.name for t in terms), np.log(counts, dtype=np.float32))
         return rows.adding(**{k: v.take(rows.columns["pair"]) for k, v in by_pair.items()})
 

@@ -39,7 +39,9 @@ class Queries:
 class Tier:
     """Given the shared weights: the prior's two precisions, and each pair's `evidence`.
 
-    `doubt` is the variance of the pairs' prior means, where factors are part of those.
+    `doubt` is the variance of the pairs' prior means, where factors are part of those. `overlap`
+    is the share of their evidence about a query that its pairs have in common: in a chain, a page
+    with no click says little of how attractive they all are.
     """
 
     queries: Queries
@@ -47,6 +49,7 @@ class Tier:
     pair_precision: float
     query_precision: float
     doubt: np.ndarray | float = 0.0
+    overlap: float = 0.0
 
     @cached_property
     def slack(self) -> np.ndarray:
@@ -59,8 +62,16 @@ class Tier:
         return self.pair_precision * self.slack
 
     @cached_property
-    def query_variance(self) -> np.ndarray:
+    def query_slack(self) -> np.ndarray:
+        """A query weight's variance if its pairs' evidence did not overlap."""
         return 1 / (self.query_precision + self.queries.sum(self.evidence * self.follows))
+
+    @cached_property
+    def query_variance(self) -> np.ndarray:
+        if not self.overlap:
+            return self.query_slack
+        common = self.overlap * self.queries.sum(self.evidence * self.follows**2)
+        return 1 / (1 / self.query_slack - common)
 
     @cached_property
     def variance(self) -> np.ndarray:
@@ -80,7 +91,7 @@ class Tier:
 
     def solve(self, slope: np.ndarray) -> np.ndarray:
         """The covariance matrix times `slope`."""
-        query = self.queries.sum(self.follows * slope) * self.query_variance
+        query = self.queries.sum(self.follows * slope) * self.query_slack
         return self.slack * slope + self.follows * self.queries.spread(query)
 
     def noise(self, draws: int, rng: np.random.Generator) -> np.ndarray:
@@ -93,7 +104,7 @@ class Tier:
 
     def log_narrowing(self) -> float:
         """The log determinant of the covariance, over the prior's."""
-        query = np.log(self.query_precision * self.query_variance).sum()
+        query = np.log(self.query_precision * self.query_slack).sum()
         return float(np.log(self.follows).sum() + query)
 
     def determined(self) -> tuple[np.ndarray, np.ndarray]:

@@ -62,7 +62,8 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
         earlier = start.settled
         placed = replace(earlier.including(pairs.keys), counts=pairs.counts, traits=pairs.traits)
     point = np.r_[Belief(start, placed).totals.ravel(), start.mean]
-    precisions = guide.precisions | {table: start.precisions[table] for table in unknowns.learned}
+    precisions = start.precisions | guide.precisions
+    precisions |= {table: start.precisions[table] for table in unknowns.learned}
 
     usable, left_out = model.usable(rows)
     kind = DenseSweep if model.coupling == "dense" else Sweep
@@ -140,7 +141,7 @@ def _with_other_queries(stored: Quadratic, before: Guide, belief: Belief, team: 
 def _evidence(
     unknowns: Unknowns, stored: Quadratic, settled: Settled
 ) -> tuple[Pairs, np.ndarray, sparse.csr_array]:
-    """The stored quadratic with the chunk's added: its pairs, and its shared slope and curvature."""
+    """The stored quadratic plus the chunk's: its pairs, and its shared slope and curvature."""
     new, weights = settled.curvature, unknowns.weights
     # Cross terms of something like a user's address would grow with the pages, and not the ids.
     of_user = weights.each(isinstance(t, Feature) and t.of_user for t in weights.terms.values())

@@ -67,7 +67,7 @@ class System:
             self.links.append(link)
             self.shared = self.shared + corner
             by_query = tier.queries.summing(tier.follows) @ link
-            for part, variance in ((link, tier.slack), (by_query, tier.query_variance)):
+            for part, variance in ((link, tier.slack), (by_query, tier.query_slack)):
                 part = scale_rows(part, np.sqrt(variance))
                 block -= _gram(part[:, few] if len(many) else part)
                 if len(many):

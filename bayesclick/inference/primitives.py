@@ -1,4 +1,4 @@
-"""The two statements of a model's program, `score` and `observe`, and running it with answers.
+"""The statements of a model's program, and running it with its scores answered.
 
 Left alone they are ordinary `pyro.sample` statements, so a program runs under `Predictive`, NUTS
 and stock `SVI`. The guide answers them itself, from the touched rows alone.
@@ -68,6 +68,15 @@ def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
     return compose(tables, pages, lambda total: link(head, total))
 
 
+@effectful(type="again")
+def again(chance: Tensor) -> Tensor:
+    """The same chance, for a second and separate factor of a page's probability.
+
+    The loop's curvature takes that probability to be linear in each use of a chance.
+    """
+    return chance
+
+
 @effectful(type="observe")
 def observe(site: str, distribution: Any, value: Tensor | None) -> Tensor | None:
     """Say that each page's `value` was drawn from `distribution`."""
@@ -98,8 +107,9 @@ def compose(
         if places is None:
             picked = table[..., None]
         else:
-            index = torch.as_tensor(places, device=table.device)
-            picked = table.index_select(-1, index.flatten()).unflatten(-1, index.shape).mT
+            index = torch.as_tensor(places, device=table.device).flatten().long()
+            picked = table.gather(-1, index.expand(*table.shape[:-1], -1))
+            picked = picked.unflatten(-1, places.shape).mT
         return picked if multiplier is None else weigh(picked, pages.tensor(multiplier))
 
     remembering = [term for term in tables if "last_click" in term.reads]
@@ -108,17 +118,12 @@ def compose(
     if not remembering:
         assert total is not None
         return finish(total)
-    rank = pages.column("rank").T
-    rank_at = np.pad(rank, ((0, 0), (1, 0)))
+    shape = len(pages), pages.depth
 
     def by_last_click(last: Tensor, results: slice) -> Tensor:
-        above = rank_at[np.arange(len(rank))[:, None], last.cpu().numpy()]
-        columns = {"rank": rank[:, results], "last_click": above}
-        added = (
-            [] if total is None else [total.expand(*total.shape[:-2], *rank.shape)[..., results]]
-        )
+        added = [] if total is None else [total.expand(*total.shape[:-2], *shape)[..., results]]
         for term in remembering:
-            table, places = tables[term], torch.as_tensor(term.lookup(columns.__getitem__)[0])
+            table, places = tables[term], _cells(term, pages, last, results)
             draws = np.broadcast_shapes(table.shape[:-1], places.shape[:-2])
             index = places.to(table.device).expand(*draws, -1, -1)
             picked = table.expand(*draws, -1).gather(-1, index.flatten(-2))
@@ -128,14 +133,31 @@ def compose(
     return by_last_click
 
 
+def _cells(term: Term, pages: Pages, last: Tensor, results: slice) -> Tensor:
+    """The term's places, given the last clicks. Every head asks for the same, so they are kept."""
+    asked, answer = pages.memo.get(type(term), ((None, None), None))
+    if asked[0] is not last or asked[1] != results:
+        if _cells not in pages.memo:
+            pages.memo[_cells] = np.pad(pages.column("rank"), ((1, 0), (0, 0)))
+        rank_at = pages.memo[_cells]
+        above = rank_at.take(last.cpu().numpy() * len(pages) + np.arange(len(pages))[:, None])
+        columns = {"rank": rank_at[1:].T[:, results], "last_click": above}
+        answer = torch.as_tensor(term.lookup(columns.__getitem__)[0])
+        pages.memo[type(term)] = (last, results), answer
+    return answer
+
+
 class _Answering(Messenger):
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, reuse: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.answer = answer
+        self.answer, self.reuse = answer, reuse
         self.sites: dict[str, Site] = {}
 
     def _pyro_score(self, msg: Any) -> None:
         msg.update(value=self.answer(*msg["args"]), done=True, stop=True)
+
+    def _pyro_again(self, msg: Any) -> None:
+        msg.update(value=self.reuse(*msg["args"]), done=True, stop=True)
 
     def _pyro_observe(self, msg: Any) -> None:
         site, distribution, value = msg["args"]
@@ -149,8 +171,13 @@ class _Answering(Messenger):
         )
 
 
-def run(program: Callable[[Pages], object], pages: Pages, answer: Answer) -> dict[str, Site]:
+def run(
+    program: Callable[[Pages], object],
+    pages: Pages,
+    answer: Answer,
+    reuse: Callable[[Tensor], Tensor] = lambda chance: chance,
+) -> dict[str, Site]:
     """Run a program with each score answered, and return what it observes."""
-    with PYRO_STACK, _Answering(answer) as handler:
+    with PYRO_STACK, _Answering(answer, reuse) as handler:
         program(pages)
     return handler.sites

@@ -12,6 +12,7 @@ from scipy import sparse
 from bayesclick.inference.evidence import Curvature, Pairs
 from bayesclick.inference.local import Tier
 from bayesclick.inference.newton import System
+from bayesclick.inference.ridges import mended, overlaps
 from bayesclick.inference.scales import Scales
 from bayesclick.inference.secants import Secants
 from bayesclick.inference.sweep import Pass
@@ -135,30 +136,6 @@ class Settler:
         system.restrain(gradient, _STEP_LIMIT / 2)
         return system
 
-    def correct(self, found: Pass, curvature: Curvature, system: System) -> Curvature:
-        """Make the curvature exact along the ridges on which gamma and its like trade off.
-
-        Cross terms between the pairs of a page are not kept, and without them such a weight looks
-        better determined than it is.
-        """
-        weights = self.unknowns.weights
-        heads = [head for head in self.unknowns.heads if head.constant]
-        if self.sweep.model.coupling != "page" or not heads or not self.local_size:
-            return curvature
-        numbers = np.array([weights.members(h.table(t))[0] for h in heads for t in h.terms])
-        units = np.zeros((len(numbers), len(found.gradient)))
-        units[np.arange(len(numbers)), self.local_size + numbers] = 1
-        ridges = np.array([system.solve(unit) for unit in units])
-        unmix = np.linalg.inv(ridges[:, self.local_size + numbers])
-        ridges = np.einsum("ab,bx->ax", unmix, ridges)
-        missing = [self.sweep.along(found, ridge) - curvature @ ridge for ridge in ridges]
-        change = np.einsum("ax,bx->ab", ridges, missing)
-        change = (change + change.T) / 2
-        places = np.searchsorted(weights.few, numbers)
-        system.block[np.ix_(places, places)] += self.team.sum(change)
-        system.refactor()
-        return curvature.plus(numbers, change)
-
     def _inner(self, a: np.ndarray, b: np.ndarray) -> float:
         n = self.local_size
         return self.team.sum(np.array([dot(a[:n], b[:n])])).item() + dot(a[n:], b[n:])
@@ -198,8 +175,13 @@ class Settler:
         secants, elbos = Secants(self._inner), list[float]()
         drift, retreats, accepted = np.inf, 0, state
         move = slope = np.zeros(0)
+        coupled = self.sweep.model.coupling == "page"
+        unmeasured = coupled and any(
+            h.name not in state.precisions for h in self.unknowns.local_heads
+        )
         for count in range(1, passes + 1):
-            stale = drift > _STALE or count == passes
+            # A dense weight may multiply a large sum, so there a small drift says nothing.
+            stale = drift > _STALE or count == passes or self.sweep.model.coupling == "dense"
             elbo, gradient, found = self.evaluate(state, stale)
             tick()
             if elbos and count < passes and retreats < _MOST_RETREATS:
@@ -223,6 +205,11 @@ class Settler:
                 system, drift = self.damped(total, gradient, state.precisions), 0.0
                 diagonal = self.team.sum(total.shared.diagonal()).clip(0)
                 state = replace(state, diagonal=np.maximum(diagonal, state.diagonal / 2))
+
+            if unmeasured and count > 2 and travelled < _NEARBY:
+                tiers, unmeasured = self.unknowns.tiers(state.own, state.precisions), False
+                measured = overlaps(self.sweep, found, tiers)
+                state = replace(state, precisions=state.precisions | measured)
 
             tiers = self.unknowns.tiers(state.own, state.precisions)
             scales = Scales(
@@ -249,10 +236,11 @@ class Settler:
 
         curvature, last = curvature if stale else self.curvature(found), self._moved(state, move)
         system = System(self.unknowns, self.old.curvature + curvature, last.precisions)
-        curvature = self.correct(found, curvature, system)
+        curvature, added, step = mended(self.sweep, found, curvature, system)
+        last = replace(last, point=last.point + step.clip(-_STEP_LIMIT, _STEP_LIMIT))
         # Evidence that curved the wrong way would let later chunks run off along that direction.
         curvature = curvature.plus(self.unknowns.weights.few, system.deficit() / self.team.size)
-        settled = (last, state.point, found.gradient, curvature, system)
+        settled = (last, state.point, found.gradient + added, curvature, system)
         return Settled(*settled, elbos, size < tolerance)
 
     def _retreat(

@@ -77,6 +77,9 @@ class Sweep:
         self._squared = {name: design.power(2) for name, design in self.designs.items()}
         self._add_parts()
 
+    def at_contexts(self, by_pair: np.ndarray) -> Tensor:
+        return self._tensor(by_pair.take(self.pair))
+
     def _add_parts(self) -> None:
         heads = [head for head in self.heads if head.part_terms and not head.local]
         moments = {head.name: self.unknowns.part_moments(head, self.contexts) for head in heads}
@@ -92,7 +95,7 @@ class Sweep:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.float32)
 
-    def _at_contexts(
+    def _scores_of(
         self, name: str, point: np.ndarray, designs: dict[str, sparse.csr_array]
     ) -> Tensor:
         totals, shared = self.unknowns.split(point)
@@ -151,8 +154,8 @@ class Sweep:
         """One pass. `thorough` also takes the cross terms along, where that costs little."""
         scores = {
             name: (
-                self._at_contexts(name, point, self.designs),
-                self._at_contexts(name, variance, self._squared).sqrt_().mul_(sign),
+                self._scores_of(name, point, self.designs),
+                self._scores_of(name, variance, self._squared).sqrt_().mul_(sign),
             )
             for name, sign in self.signs.items()
         }
@@ -203,14 +206,21 @@ class Sweep:
                 shared = shared + (product if k == j else product + product.T)
         return Curvature(last.own, tuple(cross), shared)
 
+    def nudge(self, direction: np.ndarray) -> float:
+        """How far to go along a direction for a finite difference."""
+        return NUDGE / max(self.unknowns.team.gather(np.abs(direction).max()))
+
+    def shifted(self, scores: Scores, step: np.ndarray) -> Scores:
+        return {
+            name: (mean + self._scores_of(name, step, self.designs), offset)
+            for name, (mean, offset) in scores.items()
+        }
+
     def along(self, last: Pass, direction: np.ndarray) -> np.ndarray:
         """The exact curvature times a direction, with every cross term between pairs."""
-        step = NUDGE / max(self.unknowns.team.gather(np.abs(direction).max()))
-        scores = {
-            name: (mean + self._at_contexts(name, step * direction, self.designs), offset)
-            for name, (mean, offset) in last.scores.items()
-        }
-        return (last.gradient - self._gradient(self._visit(scores).slope)) / step
+        step = self.nudge(direction)
+        moved = self._visit(self.shifted(last.scores, step * direction))
+        return (last.gradient - self._gradient(moved.slope)) / step
 
     def exposure(self) -> np.ndarray:
         """[2, weight]: each weight's multiplier, and its square, summed over impressions."""

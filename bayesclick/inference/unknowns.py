@@ -16,7 +16,7 @@ from bayesclick.inference.terms import PAIR, QUERY, USUAL_RANK, Head
 from bayesclick.inference.weights import Weights
 
 Precisions = dict[str, float]
-"""The prior precision of each table, by "head.term"."""
+"""The prior precision of each table, by "head.term"; and each `Tier.overlap`, by "head"."""
 
 _ABSENT = 1e12  # the precision of a query term that a head does not have
 
@@ -101,6 +101,7 @@ class Unknowns:
                 precisions[head.table(PAIR)],
                 precisions.get(head.table(QUERY), _ABSENT),
                 parts[1],
+                precisions.get(head.name, 0.0),
             )
             for head, evidence, parts in zip(
                 self.local_heads, own, self._parts_at_pairs, strict=True

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain
-from bayesclick.inference.primitives import observe
+from bayesclick.inference.primitives import again, observe
 from bayesclick.inference.terms import BIAS
 from bayesclick.models.click_model import ClickModel
 
@@ -27,5 +27,5 @@ class CCM(ClickModel):
         after_skip = self.chance("alpha1", [BIAS.prior(1.0, 1.0)], pages)
         after_poor = self.chance("alpha2", [BIAS], pages)
         after_good = self.chance("alpha3", [BIAS], pages)
-        after_click = torch.lerp(after_poor, after_good, attract)
+        after_click = torch.lerp(after_poor, after_good, again(attract))
         return observe("clicks", Chain(attract, after_click, after_skip, pages.shown), pages.clicks)

@@ -28,8 +28,9 @@ def relevance(
     table = whole.head(top)
     (ax,) = canvas.panels(ax, size=canvas.rows_size(table["doc"]))
     canvas.intervals(ax, canvas.label_rows(ax, table["doc"]), table)
-    counts = zip(table["clicks"], table["impressions"], strict=True)
-    canvas.note_rows(ax, "clicks / shown", [f"{clicks:,} / {shown:,}" for clicks, shown in counts])
+    if "clicks" in table:
+        counts = zip(table["clicks"], table["impressions"], strict=True)
+        canvas.note_rows(ax, "clicks / shown", [f"{hits:,} / {shown:,}" for hits, shown in counts])
     heading = "Relevance" if query == "" else f"Relevance to “{canvas.short(query)}”"
     canvas.title(ax, heading, pad=14)  # clear of the counts' heading
     ax.set_xlabel(f"posterior mean and {level:.0%} interval{_cut(table, whole, 'best')}")

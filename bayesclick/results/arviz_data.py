@@ -101,7 +101,7 @@ def _scene_with(fit: Fit, log: ClickLog, keys: np.ndarray) -> Scene:
     """The log's scene, knowing of some more pairs, so that one draw serves both."""
     scene = scene_of(fit, log, logged=True)
     pairs = fit.guide.pairs_near(keys).overridden_by(scene.belief.pairs)
-    scene.belief = Belief(scene.guide, pairs)
+    scene.belief = Belief(scene.guide, pairs, scene.guide.usual_ranks.reliability)
     scene.places = np.searchsorted(pairs.keys, scene.rows.keys)
     return scene
 
@@ -164,7 +164,7 @@ class _Layout:
         guide, ids = self.fit.guide, self.fit.encoder.ids
         if not any(head.local for head in guide.heads):
             return np.zeros(0, np.int64)
-        pairs = guide.all_pairs() if query is None else pair_tables._pairs_of(self.fit, query)
+        pairs = guide.all_pairs() if query is None else pair_tables.pairs_of(self.fit, query)
         keys = np.sort(pairs.keys[np.argsort(-pairs.counts[0], kind="stable")[:most]])
         if len(keys) < len(pairs):
             self.cuts.append(f"the {most:,} most-shown of {len(pairs):,} pairs (see max_pairs)")
@@ -178,7 +178,7 @@ class _Layout:
         for head in self.fit.guide.heads:
             listed = any(isinstance(term, Feature | Matrix | Vector) for term in head.direct_terms)
             if listed or (head.part_terms and not head.local):
-                for term, values, design in shared_tables._effects(self.fit, head):
+                for term, values, design in shared_tables.effects(self.fit, head):
                     if len(values) > _MOST_WEIGHTS:
                         self.cuts.append(f"none of {head.table(term)}'s {len(values):,} weights")
                         continue

@@ -151,7 +151,7 @@ def rank(
 
 def _known_pairs(fit: Fit, query: object) -> tuple[Rows, pd.DataFrame]:
     """A page for each query, as rows and as a table."""
-    keys = (fit.guide.all_pairs() if query is None else pair_tables._pairs_of(fit, query)).keys
+    keys = (fit.guide.all_pairs() if query is None else pair_tables.pairs_of(fit, query)).keys
     starts, pair = np.r_[run_starts(queries_of(keys)), len(keys)], np.arange(len(keys))
     page = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     table = {
@@ -176,7 +176,7 @@ def _summary(
     fit: Fit, keys: np.ndarray, traits: Traits, names: tuple[str, ...], level: float
 ) -> summaries.Summary:
     belief, heads = belief_about(fit, keys, traits), [fit.guide.head(name) for name in names]
-    summary = pair_tables._summary(belief, heads, fit.model.relevance, level)
+    summary = pair_tables.summary_of(belief, heads, fit.model.relevance, level)
     return {name: x[np.searchsorted(belief.pairs.keys, keys)] for name, x in summary.items()}
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from bayesclick.data.rows import queries_of
 from bayesclick.inference.fit import Fit
+from bayesclick.inference.network import Network
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -19,6 +20,8 @@ def html(post: "Posterior") -> str:
     """What was fitted, any notes, the shared chances, and the busiest query's best documents."""
     fit, chains = post.state, post.state.guide.chains
     method = f"NUTS, {chains} chains" if chains else "natural-gradient SVI"
+    if any(isinstance(term, Network) for head in fit.guide.heads for term in head.terms):
+        method += ", and Adam for the backbone"
     parts = [
         f"<p><b>Posterior</b> of <code>{escape(repr(fit.model))}</code> by {method}: "
         f"{fit.pages:,} pages, {fit.impressions:,} impressions</p>"

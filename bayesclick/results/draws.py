@@ -54,7 +54,8 @@ def pair_scores(fit: Fit, of: str) -> tuple[str, ...]:
         raise DataError(f"{fit.model!r} has no relevance for each query and document.")
     found = tuple(name for name in names if name in local)
     if not found or (of != "relevance" and len(names) > 1):
-        raise DataError(f"There is no {of!r} for each pair. Use one of {['relevance', *local]}.")
+        choices = ["relevance", *local] if {*fit.model.relevance_from} & {*local} else local
+        raise DataError(f"There is no {of!r} for each pair. Use one of {choices}.")
     return found
 
 

@@ -59,6 +59,8 @@ def judgments(
     cuts = None if thresholds is None else _checked(thresholds)
 
     table = post.relevance(level)
+    if "clicks" not in table:
+        raise DataError("Judgments need counts of clicks and impressions. Use relevance() instead.")
     if cuts is None and not table["clicks"].any():
         raise DataError("The log had no clicks, so there is nothing to grade by. Check click=.")
     table["qid"] = pd.factorize(table["query"], use_na_sentinel=False)[0] + 1

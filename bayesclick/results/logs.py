@@ -36,7 +36,7 @@ def _first_page(model: Program, log: ClickLog) -> Rows:
 
 def whole(model: Program, source: Any) -> ClickLog:
     """All of `source` as one log, in input order."""
-    return _joined(list(model.chunks(source)))
+    return joined(list(model.chunks(source)))
 
 
 def sample(model: Program, source: Any, results: int, seed: int) -> tuple[ClickLog, int]:
@@ -56,10 +56,10 @@ def sample(model: Program, source: Any, results: int, seed: int) -> tuple[ClickL
         if bar < 1:
             kept = [(x.take(lot < bar), lot[lot < bar]) for x, lot in kept if lot.min() < bar]
     firsts = np.cumsum([0, *(len(log.rank) for log, _ in kept)]).tolist()
-    return _joined([log.placed(row) for (log, _), row in zip(kept, firsts, strict=False)]), pages
+    return joined([log.placed(row) for (log, _), row in zip(kept, firsts, strict=False)]), pages
 
 
-def _joined(logs: list[ClickLog]) -> ClickLog:
+def joined(logs: list[ClickLog]) -> ClickLog:
     if not logs:
         raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
     if len(logs) == 1:

@@ -67,7 +67,9 @@ def _blocks(
     for which in np.array_split(by_query, count):
         scene = Scene(fit.guide, rows.take(which), logged=True)
         if stratified and not fit.guide.chains:
-            scene.belief = _Stratified(scene.guide, scene.belief.pairs)
+            scene.belief = _Stratified(
+                scene.guide, scene.belief.pairs, scene.guide.usual_ranks.reliability
+            )
         values, floored = np.empty((draws, len(which)), np.float32), np.empty(len(which), bool)
         for pages, clicks in distributions(
             fit, scene, scene.draws(draws, rng), torch.float32, draws
@@ -90,10 +92,7 @@ class _Stratified(Belief):
     """The same Gaussian. An average over 32 of its draws is worth hundreds of independent ones."""
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
-        strata = _Strata(rng.bit_generator)
-        shared = self.guide.draw(count, strata)
-        moved = (shared - self.guide.mean).T
-        return shared, [
-            self.totals[k] - tier.solve((self._link(k) @ moved).T) + tier.noise(count, strata)
-            for k, tier in enumerate(self.tiers)
-        ]
+        return super().draw(count, _Strata(rng.bit_generator))
+
+    def _own_noise(self, rng: np.random.Generator) -> np.random.Generator:
+        return rng

@@ -33,7 +33,7 @@ def pair_table(
     """`combine` of some local heads' chances, by query and then best first."""
     guide, encoder, wanted = fit.guide, fit.encoder, None
     if candidates is None:
-        pairs = guide.all_pairs() if queries is None else _pairs_of(fit, queries)
+        pairs = guide.all_pairs() if queries is None else pairs_of(fit, queries)
     else:
         parts_read = {name for head in guide.heads for t in head.part_terms for name in t.reads}
         encoder, rows = encoder.encode(candidates, tuple(guide.trait_names))
@@ -44,7 +44,7 @@ def pair_table(
     heads, parts = [guide.head(name) for name in names], []
     for block in blocks(pairs, _BLOCK):
         belief = Belief(guide, block)
-        summary = _summary(belief, heads, combine, level)
+        summary = summary_of(belief, heads, combine, level)
         order = np.lexsort((-summary["mean"], queries_of(block.keys)))
         order = order if wanted is None else order[np.isin(block.keys[order], wanted)]
         impressions, clicks = block.counts[:2].round().astype(np.int64)
@@ -56,7 +56,7 @@ def pair_table(
     return pd.DataFrame(named | table, copy=False)
 
 
-def _summary(
+def summary_of(
     belief: Belief,
     heads: list[Head],
     combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
@@ -72,7 +72,7 @@ def _summary(
     return summaries.of_link(heads[0].link, *scores[heads[0].name], level)
 
 
-def _pairs_of(fit: Fit, queries: object) -> Pairs:
+def pairs_of(fit: Fit, queries: object) -> Pairs:
     asked = pd.Series(queries if pd.api.types.is_list_like(queries) else [queries], dtype=object)
     ids, known = as_ids(asked).unique(), fit.encoder.vocabularies["query"]
     codes = known.extend(ids)[1]

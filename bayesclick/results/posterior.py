@@ -29,7 +29,7 @@ from bayesclick.results import (
     storage,
 )
 from bayesclick.results.cell_tables import cell_table
-from bayesclick.results.logs import _joined
+from bayesclick.results.logs import joined
 from bayesclick.results.pair_tables import pair_table
 from bayesclick.results.training import train
 
@@ -131,7 +131,7 @@ class Posterior:
         log = (
             None
             if candidates is None
-            else _joined(list(cell_logs(candidates, {"query": "query", "doc": "doc"})))
+            else joined(list(cell_logs(candidates, {"query": "query", "doc": "doc"})))
         )
         return pair_table(self.state, names, self.model.relevance, level, query, log)
 

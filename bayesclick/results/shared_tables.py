@@ -73,16 +73,16 @@ def weight_table(fit: Fit, level: float) -> pd.DataFrame:
             | summary(fit.guide, design, "identity", level)
         )
         for head in fit.guide.heads
-        for term, labels, design in _effects(fit, head)
+        for term, labels, design in effects(fit, head)
     ]
     if not parts:
         raise DataError(f"{type(fit.model).__name__} has no weights that can be listed.")
     return pd.concat(parts, ignore_index=True)
 
 
-def _effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.csr_array]]:
+def effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.csr_array]]:
     """Only differences among a category's values are known well, so its mean goes to the bias."""
-    weights, effects = fit.guide.weights, []
+    weights, found = fit.guide.weights, []
     identity = sparse.eye_array(len(weights), format="csr")
     to_bias = sparse.csr_array((1, len(weights)))
     for term in (*head.centre_terms, *head.direct_terms):
@@ -107,6 +107,6 @@ def _effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.
             if head.term(BIAS.name) and members[0] in fit.guide.few:
                 average = sparse.csr_array(design.mean(0)[None])
                 design, to_bias = design - average[np.zeros(len(members), int)], to_bias + average
-        effects.append((term, labels, design))
-    for term, labels, design in effects:
+        found.append((term, labels, design))
+    for term, labels, design in found:
         yield term, labels, design + to_bias if term.name == BIAS.name else design

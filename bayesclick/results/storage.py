@@ -67,7 +67,8 @@ def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
     }
     arrays |= _pack_pairs("settled", guide.settled) | _pack_pairs("recent", guide.recent)
     arrays |= {f"ids/{k}": _pack_ids(v) for k, v in fit.encoder.vocabularies.items()}
-    arrays |= {f"sample/{k}": v for k, v in (fit.sample.lasting() if fit.sample else {}).items()}
+    for name, rows in (("sample", fit.sample), ("backlog", fit.backlog)):
+        arrays |= {f"{name}/{k}": v for k, v in (rows.lasting() if rows else {}).items()}
     arrays |= {f"model/{name}": values for name, values in fit.model.attachments().items()}
     for table, part in guide.parts.items():
         arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
@@ -97,7 +98,7 @@ def unpack(
             raise DataError(f"{path} was not fitted with {model!r}. Give the same settings.")
     declared = {head.name: head for head in model.heads(("click", "satisfied"))}
     terms = {head.table(term): term for head in declared.values() for term in head.terms}
-    if unknown := set(described["precisions"]) - set(terms):
+    if unknown := set(described["precisions"]) - {*terms, *declared}:
         raise DataError(f"{path} has weights that {model!r} no longer has: {sorted(unknown)}.")
     heads = tuple(declared[name] for name in described["heads"])
     shared: dict[str, Any] = _under("shared", arrays)
@@ -126,8 +127,9 @@ def unpack(
     )
     fields = {name: described[name] for name in _FIT_FIELDS}
     fields["elbo"] = tuple(fields["elbo"])
-    sample = Rows.from_lasting(_under("sample", arrays))
-    return Fit(model, encoder, guide, sample, **fields)
+    sample, backlog = (_under(name, arrays) for name in ("sample", "backlog"))
+    pages = Rows.from_lasting(sample), Rows.from_lasting(backlog) if backlog else None
+    return Fit(model, encoder, guide, *pages, **fields)
 
 
 def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:

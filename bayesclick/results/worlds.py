@@ -189,7 +189,9 @@ class Drawn:
         blank = Pairs.blank(rows.keys, len(self.totals)).described_by(
             rows, guide.trait_names, False
         )
-        prior = Unknowns(guide.heads, guide.weights, blank, guide.unseen_rank, parts=guide.parts)
+        prior = Unknowns(
+            guide.heads, guide.weights, blank, guide.usual_ranks.mean, parts=guide.parts
+        )
         doubt = prior.tiers(blank.own, guide.precisions)[k].doubt + np.zeros(len(new))
         totals[new] = (
             prior.centre(k, self.shared)[new]

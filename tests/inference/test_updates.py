@@ -8,7 +8,13 @@ import torch
 from oracle import CLICK_MODELS, coverage, examination, known
 
 import bayesclick as bc
-from bayesclick.inference import loop
+from bayesclick.inference import fit, loop
+
+
+@pytest.fixture(autouse=True)
+def no_backlog(monkeypatch):
+    """These logs are small enough to be fitted again whole, which would hide the streaming."""
+    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
 
 
 def parts(log, count):
@@ -40,7 +46,10 @@ def test_ten_updates_end_where_one_fit_does(name):
 def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch, tmp_path):
     log = known(name, 6000, queries=1500)[0]
     first, small = log[:-360], parts(log[-360:], 3)
-    start = getattr(bc, name)().fit(first)
+    heads = getattr(bc, name)().heads()
+    # Such an update leaves the priors' scales alone, so fix them for both.
+    priors = {head.table(term): term.scale or 0.4 for head in heads for term in head.terms}
+    start = getattr(bc, name)(priors=priors).fit(first)
     everything = start.update(small[0]).update(small[1]).update(small[2])
     monkeypatch.setattr(loop, "_ALWAYS_WHOLE", 0)
     touched = start.update(small[0]).update(small[1]).update(small[2])
@@ -50,7 +59,17 @@ def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch,
     expected = everything.relevance().set_index("doc").sort_index()
     for post in (touched, bc.load(tmp_path / "post")):
         found = post.relevance().set_index("doc").sort_index()
-        pd.testing.assert_frame_equal(found, expected, atol=0.012)
+        pd.testing.assert_frame_equal(found, expected, atol=0.004)
+
+
+def test_a_small_log_is_fitted_again_until_it_outgrows_the_backlog(monkeypatch):
+    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 4000)
+    a, b, c = parts(known("DBN", 900)[0], 3)
+    updated, whole = bc.Cascade().fit(a).update(b), bc.Cascade().fit(pd.concat([a, b]))
+    np.testing.assert_allclose(updated.predict(c), whole.predict(c), atol=0.01)
+    assert updated.report == whole.report and len(updated.state.backlog) == 600
+    assert updated.update(c).state.backlog is None
+    assert updated.update(c[:6], discount=0.9).state.backlog is None
 
 
 def test_branches_disturb_neither_their_source_nor_each_other():
