@@ -32,8 +32,9 @@ def html(post: "Posterior") -> str:
     if constants:
         table = pd.concat(constants, names=["parameter"]).reset_index(level=0)
         parts.append(_table("Shared by all queries, with 90% intervals", table))
-    chances = {head.name for head in fit.guide.heads if head.local and head.link == "probit"}
-    if chances & set(fit.model.relevance_from):
+    local = [head for head in fit.guide.heads if head.local]
+    chances = {head.name for head in local if head.link == "probit"}
+    if chances & set(fit.model.relevance_from) or (local and fit.model.coupling == "rows"):
         table = post.relevance(query=busiest_query(fit))
         title = (
             f"Relevance for the busiest query: {min(_ROWS, len(table))} of {len(table):,} documents"

@@ -174,7 +174,7 @@ def test_it_goes_to_arviz_and_to_a_notebook(case):
     expected = post.score(test)["log_likelihood"]
     each = torch.tensor(data.log_likelihood["clicks"].values).flatten(0, 1)
     assert (each.logsumexp(0).mean() - np.log(200)).item() == pytest.approx(expected, abs=0.03)
-    assert "MF(" in post._repr_html_()
+    assert "Relevance for the busiest query" in post._repr_html_()
 
 
 def test_side_features_are_recovered():
