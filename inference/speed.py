@@ -9,6 +9,7 @@ a folder for each real log, with train.parquet and test.parquet.
 import argparse
 import sys
 import tempfile
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -25,7 +26,10 @@ LOGS = {
 }
 
 
-def write_log(folder, model, kind):
+@cache
+def write_log(scratch, model, kind):
+    folder = scratch / f"{model}-{kind}"
+    folder.mkdir()
     pages = LOGS[kind]["pages"]
     log = simulate(model, **LOGS[kind] | {"pages": pages + pages // 20}).log
     held_out = log["page"] >= pages
@@ -34,6 +38,11 @@ def write_log(folder, model, kind):
     log[~held_out].to_parquet(folder / "train.parquet")
     log[held_out].to_parquet(folder / "test.parquet")
     return folder / "train.parquet", folder / "test.parquet"
+
+
+@cache
+def peer(python, cores, mode, model, files):
+    return measure(python, THEIRS, cores, mode, model, *files)
 
 
 def both(ours, theirs, name, form):
@@ -45,24 +54,20 @@ def simulated(options):
         *("Log", "Model", "Cores", "Pass, s", "Ratio", "To CLAX's best, s", "Ratio"),
         *("Converged, s", "Held-out", "Peak MiB", "CLAX compiles, s"),
     )
-    for kind, model in product(options.logs, options.models):
-        with tempfile.TemporaryDirectory() as folder:
-            files = write_log(Path(folder), model, kind)
-            for cores in options.cores:
-                peer = model.replace("GCM", "DBN")  # CLAX has no GCM
-                theirs = measure(options.clax, THEIRS, cores, "tuned", peer, *files)
-                ours = measure(sys.executable, OURS, cores, model, *files, theirs["held_out"])
-                ours["reach"], theirs["reach"] = (
-                    ours.get("to_target", float("inf")),
-                    theirs["seconds"],
-                )
-                row(
-                    *(kind, model, cores, both(ours, theirs, "pass", ".2f")),
-                    f"{theirs['pass'] / ours['pass']:.1f}",
-                    *(both(ours, theirs, "reach", ".1f"), f"{theirs['reach'] / ours['reach']:.1f}"),
-                    *(f"{ours['seconds']:.1f}", both(ours, theirs, "held_out", ".4f")),
-                    *(both(ours, theirs, "mib", "d"), f"{theirs['compile']:.1f}"),
-                )
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind, model, cores in product(options.logs, options.models, options.cores):
+            nearest = model.replace("GCM", "DBN")  # CLAX has no GCM
+            files = write_log(Path(scratch), nearest, kind)
+            theirs = peer(options.clax, cores, "tuned", nearest, files)
+            ours = measure(sys.executable, OURS, cores, model, *files, theirs["held_out"])
+            ours["reach"], theirs["reach"] = ours.get("to_target", float("inf")), theirs["seconds"]
+            row(
+                *(kind, model, cores, both(ours, theirs, "pass", ".2f")),
+                f"{theirs['pass'] / ours['pass']:.1f}",
+                *(both(ours, theirs, "reach", ".1f"), f"{theirs['reach'] / ours['reach']:.1f}"),
+                *(f"{ours['seconds']:.1f}", both(ours, theirs, "held_out", ".4f")),
+                *(both(ours, theirs, "mib", "d"), f"{theirs['compile']:.1f}"),
+            )
 
 
 def real(options):
@@ -70,9 +75,7 @@ def real(options):
     logs = sorted(path.parent for path in options.data.glob("*/train.parquet"))
     for folder, model, cores in product(logs, options.models, options.cores):
         files = folder / "train.parquet", folder / "test.parquet"
-        theirs = measure(
-            options.clax, THEIRS, cores, "default", model.replace("GCM", "DBN"), *files
-        )
+        theirs = dict(peer(options.clax, cores, "default", model.replace("GCM", "DBN"), files))
         ours = measure(sys.executable, OURS, cores, model, *files)
         theirs["seconds"] += theirs["encode"]
         row(

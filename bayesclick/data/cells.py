@@ -134,7 +134,7 @@ class _Layout:
         log = Cells(frame, **names)
         if self.features is not None:
             columns = {name: columns[_found(name, columns)] for name in self.features}
-        log.features = typed_features(columns, rows, self.categorical, self.numeric)
+        log.features = typed_features(columns, rows, self.categorical, self.numeric, log.report)
         if "doc" not in self.roles:
             log.features = log.features.rename(columns=feature_name)
         return log

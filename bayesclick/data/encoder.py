@@ -87,7 +87,8 @@ class Encoder:
                 lasting("query", log.query.values, queries), lasting("doc", log.doc.values, docs)
             )
         )
-        return keys, places.take(pair)
+        in_order = np.array_equal(places, np.arange(len(places)))
+        return keys, pair if in_order else places.take(pair)
 
     def _feature(self, name: str, values: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
         """A feature's column, and its levels if it is a category. The first fit fixes which."""

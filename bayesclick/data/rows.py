@@ -95,18 +95,19 @@ class Rows:
 
     def pair_counts(self) -> np.ndarray:
         """[5, pair]: impressions, clicks, and sums of log rank, its square, and it at clicks."""
-        pair, size = self.columns["pair"].astype(np.intp), len(self.keys)
-        log_rank = np.log(self.columns["rank"], dtype=np.float64)
-        clicks = self.columns.get("click", np.zeros(0, bool))
-        hit = np.flatnonzero(clicks)
-        sums = (
-            (pair, self.columns.get("count")),
-            (pair[hit], clicks[hit]),
-            (pair, log_rank),
-            (pair, log_rank * log_rank),
-            (pair[hit], clicks[hit] * log_rank[hit]),
-        )
-        return np.array([np.bincount(places, values, size) for places, values in sums], float)
+        pair, rank, size = self.columns["pair"], self.columns["rank"], len(self.keys)
+        clicks, shown = self.columns.get("click", np.zeros(0, bool)), self.columns.get("count")
+        hit, width = np.flatnonzero(clicks), self.deepest + 1
+        clicked = np.bincount(pair[hit], clicks[hit], size)
+        at_clicks = np.bincount(pair[hit], clicks[hit] * np.log(rank[hit], dtype=float), size)
+        if shown is None and 2 * size * width < len(pair):  # pairs repeat at a rank: count first
+            shown = np.bincount(pair * width + rank)
+            cells = np.flatnonzero(shown)
+            (pair, rank), shown = np.divmod(cells, width), shown[cells]
+        pair, log_rank = pair.astype(np.intp), np.log(rank, dtype=float)
+        logs = log_rank if shown is None else shown * log_rank
+        count, total, squares = (np.bincount(pair, x, size) for x in (shown, logs, logs * log_rank))
+        return np.array([count, clicked, total, squares, at_clicks], float)
 
     def lasting(self) -> dict[str, np.ndarray]:
         """The columns with lasting codes, the same in every chunk, and the pages' lengths."""

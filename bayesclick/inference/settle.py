@@ -226,7 +226,7 @@ class Settler:
                 step = np.r_[system.solve(gradient), 0 * scales.gradient]
             size, move, retreats = self._size(step, tiers, system, scales), self._bounded(step), 0
             logger.debug("pass %d: ELBO %.2f, step %.3f, cross terms %s", count, elbo, size, stale)
-            if (size < tolerance and count > 1) or count == passes:
+            if (size < tolerance and travelled < _NEARBY) or count == passes:
                 break
             drift += (
                 self._typical(move[: len(gradient)])

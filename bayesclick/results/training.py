@@ -61,7 +61,7 @@ def train(
         fit, done = ledger.resume(fit)
         logs, discount = ledger.logs, 1.0 if done else discount
 
-    before, fit = fit.pages, replace(fit, guide=own_part(fit.guide, team))
+    before, converged, fit = fit.pages, fit.converged, replace(fit, guide=own_part(fit.guide, team))
     with _bar("Fitting", "passes", progress and not team.rank) as bar:
         work = Work((seed,), passes or MOST_PASSES, device=torch.device(device), team=team)
         for grown, count in learn(fit, logs, replace(work, tick=bar.update), discount, valid):
@@ -74,7 +74,7 @@ def train(
                     ledger.write(merged, done + count)
     if fit.pages == before and not done:
         raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
-    if not fit.converged and passes is None and (not before or fit.pages > before):
+    if converged and not fit.converged and passes is None:
         warnings.warn("This posterior did not meet the test of convergence.", stacklevel=3)
     return replace(fit, guide=joined(fit.guide, team))
 

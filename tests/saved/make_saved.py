@@ -1,0 +1,64 @@
+"""Writes one small posterior of each kind, with its predictions, for a new format version.
+
+python tests/saved/make_saved.py
+
+The files of a released version are never written again: every later release must open them.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import bayesclick as bc
+from bayesclick.results.storage import FORMAT_VERSION
+
+FOLDER = Path(__file__).with_name(f"version-{FORMAT_VERSION}")
+
+
+def main():
+    rng, count = np.random.default_rng(0), 480
+    page, place = np.divmod(np.arange(count), 4)
+    doc = (place + rng.integers(6, size=count // 4)[page]) % 6
+    click = rng.random(count) < (0.25 + 0.5 * ((page % 4 + doc) % 2)) / (1 + place) ** 0.3
+    log = pd.DataFrame({"page": page, "query": page % 4, "doc": doc, "rank": place + 1})
+    log = log.assign(click=click.astype(int), kind=np.array(["a", "ü"])[doc % 2], price=doc * 1.5)
+    log = log.assign(doc="d" + log["doc"].astype(str), text=log["kind"] + " shoe")
+    log = log.assign(satisfied=(click & (page % 3 == 0)).astype(int), ctr=0.1 + doc / 10)
+    cells = log.groupby(["query", "doc"])["click"].agg(clicks="sum", impressions="size", ctr="mean")
+    cells = cells.rename_axis(["keyword", "ad"]).reset_index()
+    cells["position"] = cells.groupby("keyword")["ctr"].rank("first", ascending=False).astype(int)
+    tables = {"log": log, "cells": cells, "rows": log[["kind", "price", "click"]]}
+
+    small = {"fields": ["kind", "price"], "options": {"dim": 2}}
+    models = {name: getattr(bc, name)() for name in ("PBM", "UBM", "Cascade", "DCM", "CCM", "SDBN")}
+    models |= {
+        "DBN": bc.DBN(priors={"gamma": (1.2, 0.5)}),
+        "GCM": bc.GCM(doc=["kind", "price"]),
+        "NUTS": bc.PBM(),
+        "factors": bc.PBM(factors=1),
+        "backbone": bc.UBM(backbone=bc.CTR("fm", **small)),
+        "CTR": bc.CTR("fm", contrastive=bc.CL4CTR(), **small),
+        "CRF-quadratic": bc.CRF("quadratic", base="ctr"),
+        "CRF-linear": bc.CRF("linear", base="ctr"),
+        "CRF-similarity": bc.CRF("similarity", features="kind"),
+        "CRF-positional": bc.CRF("positional", base=bc.PBM().fit(log[:200].assign(page=page[:200] + 999)[::-1])),
+    }
+    models |= {f"MF-{k}": bc.MF(1, likelihood=k) for k in ("binomial", "gaussian", "ordinal")}
+
+    FOLDER.mkdir()
+    expected = {}
+    for name, model in models.items():
+        table = {"MF": "cells", "CTR": "rows"}.get(name.partition("-")[0], "log")
+        options = {"method": "nuts", "draws": 10, "warmup": 10} if name == "NUTS" else {}
+        post = model.fit(tables[table], progress=False, **options)
+        post.save(FOLDER / f"{name}.bayesclick")
+        expected[name] = {"table": table, "first": post.predict(tables[table])[:8].tolist()}
+    for name, table in tables.items():
+        table.to_csv(FOLDER / f"{name}.csv", index=False)
+    (FOLDER / "predictions.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
