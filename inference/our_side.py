@@ -2,7 +2,6 @@
 
 import sys
 import time
-from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -27,7 +26,9 @@ def main(name, train, test, target=None):
     whole = [moment for settler, moment in ticks if settler == ticks[-1][0]]
     figures = {"seconds": seconds, "pass": np.diff(whole).mean(), "passes": len(whole)}
     figures["held_out"] = post.score(test)["log_likelihood"]
-    for passes in count(2) if target and figures["held_out"] >= float(target) else ():
+    for passes in (
+        (2, 3, 4, 6, 9, 14, None) if target and figures["held_out"] >= float(target) else ()
+    ):
         post, figures["to_target"] = timed(model.fit, train, passes=passes, progress=False)
         if post.score(test)["log_likelihood"] >= float(target):
             break

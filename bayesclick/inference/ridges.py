@@ -18,7 +18,7 @@ from bayesclick.inference.newton import System
 from bayesclick.inference.primitives import link, run
 from bayesclick.inference.sweep import Pass, Scores, Sweep
 from bayesclick.inference.terms import Head
-from bayesclick.inference.unknowns import dot
+from bayesclick.inference.unknowns import Precisions, Unknowns, dot
 
 _ENOUGH_BATCHES = 12  # a sample of this many measures a sum over all queries
 _OVERLAP_RANGE = -3.0, 0.85
@@ -46,6 +46,19 @@ def overlaps(sweep: Sweep, found: Pass, tiers: list[Tier]) -> dict[str, float]:
             float(np.clip(1 - together / apart, *_OVERLAP_RANGE)) if apart > 0 else 0.0
         )
     return result
+
+
+def stiffened(found: Pass, unknowns: Unknowns, precisions: Precisions) -> Pass:
+    """The pass with more curvature in each head whose overlap is negative.
+
+    Chances that multiply down a page, as that of going on after a skip does, reinforce each other.
+    A step by each one's own curvature would overshoot several times over.
+    """
+    for k, head in enumerate(unknowns.local_heads):
+        if (overlap := precisions.get(head.name, 0.0)) < 0:
+            found.own[k] *= 1 - overlap
+            found.derivatives.curvature[head.name, head.name].mul_(1 - overlap)
+    return found
 
 
 def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: System) -> Mended:

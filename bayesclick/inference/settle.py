@@ -12,7 +12,7 @@ from scipy import sparse
 from bayesclick.inference.evidence import Curvature, Pairs
 from bayesclick.inference.local import Tier
 from bayesclick.inference.newton import System
-from bayesclick.inference.ridges import mended, overlaps
+from bayesclick.inference.ridges import mended, overlaps, stiffened
 from bayesclick.inference.scales import Scales
 from bayesclick.inference.secants import Secants
 from bayesclick.inference.sweep import Pass
@@ -28,6 +28,7 @@ _NEARBY = 0.2  # a longer step says little of the curvature where it ends
 _GUESSED_CURVATURE = 0.15  # of one impression, before the first pass has measured it
 _FURTHEST_PEAK = 10.0
 _ELBO_NOISE = 1e-5  # quadrature makes the variances settle a little off the ELBO's own peak
+_PATIENCE, _STALL = 15, 1e-4  # after this many steps, the least that four must move the ELBO
 _MOST_RETREATS = 3
 _DAMPING = 0.6
 _RELAXATION = 0.8  # a variance moves this far to its target; all the way, it can oscillate
@@ -58,6 +59,11 @@ class Settled(NamedTuple):
     system: System
     elbo: list[float]
     converged: bool
+
+
+def _stalled(elbos: list[float]) -> bool:
+    """Scores that explain the same thing, as the GCM's do, can drift on with nothing to gain."""
+    return len(elbos) > _PATIENCE and float(np.ptp(elbos[-5:])) < _STALL * abs(elbos[-1])
 
 
 class Settler:
@@ -92,7 +98,7 @@ class Settler:
         prior = unknowns.shared_precision(state.precisions)
         shared_variance = 1 / (prior + state.diagonal)
         variance = np.concatenate([*(tier.variance for tier in tiers), shared_variance])
-        found = self.sweep(point, variance, thorough)
+        found = stiffened(self.sweep(point, variance, thorough), unknowns, state.precisions)
 
         value, gradient = unknowns.local_prior(point, tiers)
         gradient += found.gradient
@@ -226,7 +232,8 @@ class Settler:
                 step = np.r_[system.solve(gradient), 0 * scales.gradient]
             size, move, retreats = self._size(step, tiers, system, scales), self._bounded(step), 0
             logger.debug("pass %d: ELBO %.2f, step %.3f, cross terms %s", count, elbo, size, stale)
-            if (size < tolerance and travelled < _NEARBY) or count == passes:
+            converged = travelled < _NEARBY and (size < tolerance or _stalled(elbos))
+            if converged or count == passes:
                 break
             drift += (
                 self._typical(move[: len(gradient)])
@@ -241,7 +248,7 @@ class Settler:
         # Evidence that curved the wrong way would let later chunks run off along that direction.
         curvature = curvature.plus(self.unknowns.weights.few, system.deficit() / self.team.size)
         settled = (last, state.point, found.gradient + added, curvature, system)
-        return Settled(*settled, elbos, size < tolerance)
+        return Settled(*settled, elbos, bool(converged))
 
     def _retreat(
         self, gain: float, move: np.ndarray, slope: np.ndarray, after: np.ndarray

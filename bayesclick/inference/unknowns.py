@@ -101,7 +101,7 @@ class Unknowns:
                 precisions[head.table(PAIR)],
                 precisions.get(head.table(QUERY), _ABSENT),
                 parts[1],
-                precisions.get(head.name, 0.0),
+                max(precisions.get(head.name, 0.0), 0.0),
             )
             for head, evidence, parts in zip(
                 self.local_heads, own, self._parts_at_pairs, strict=True

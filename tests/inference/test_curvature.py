@@ -34,7 +34,9 @@ def likelihood(name, rows, unknowns):
         totals, shared = (ndtr(x) for x in unknowns.split(point))
         chance = {t: shared[unknowns.weights.members(t)] for t in unknowns.weights.terms}
         total = 0
-        for pairs, clicks in zip(*(rows.columns[k].reshape(-1, LENGTH) for k in ("pair", "click")), strict=True):
+        for pairs, clicks in zip(
+            *(rows.columns[k].reshape(-1, LENGTH) for k in ("pair", "click")), strict=True
+        ):
             r, *rest = totals[:, pairs.astype(np.int64)]
             one = torch.ones(LENGTH)
             if name == "PBM":
@@ -73,7 +75,11 @@ def test_the_eliminated_system_equals_a_dense_solve(few, monkeypatch):
     monkeypatch.setattr(weights_module, "FEW", few)
     monkeypatch.setattr("bayesclick.inference.newton._CG_TOLERANCE", 1e-16)
     guide, _, unknowns, gradient = prepared(bc.GCM(doc="kind"), "GCM")
-    rng, (heads, pairs), size = np.random.default_rng(1), guide.settled.own.shape, len(guide.weights)
+    rng, (heads, pairs), size = (
+        np.random.default_rng(1),
+        guide.settled.own.shape,
+        len(guide.weights),
+    )
     design = rng.normal(size=(heads, pairs, size)) * (rng.random((heads, pairs, size)) < 0.2)
     own = rng.uniform(0.1, 3, (heads, pairs))
     shared = np.einsum("kpi,kp,kpj->ij", design, own, design)
@@ -81,7 +87,9 @@ def test_the_eliminated_system_equals_a_dense_solve(few, monkeypatch):
     curvature = Curvature(own, cross, sparse.csr_array(shared))
     system = System(unknowns, curvature, guide.precisions)
 
-    pull = [unknowns.local_prior(x, system.tiers)[1] for x in np.eye(len(gradient) + 1, len(gradient))]
+    pull = [
+        unknowns.local_prior(x, system.tiers)[1] for x in np.eye(len(gradient) + 1, len(gradient))
+    ]
     dense = np.array([curvature @ unit for unit in np.eye(len(gradient))]) + pull[-1] - pull[:-1]
     dense[own.size :, own.size :] += np.diag(system.prior)
     assert bool(len(unknowns.weights.many)) == (few == 8)

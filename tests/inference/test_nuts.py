@@ -11,7 +11,9 @@ import bayesclick as bc
 def test_draws_match_quadrature_where_the_gaussian_guide_cannot():
     """One pair with no click in 30 showings has a skewed posterior."""
     log = pd.DataFrame({"page": range(30), "doc": "a", "click": 0})
-    priors = {f"attractiveness.{term}": 1e-3 for term in ("bias", "query")} | {"attractiveness.pair": 2}
+    priors = {f"attractiveness.{term}": 1e-3 for term in ("bias", "query")} | {
+        "attractiveness.pair": 2
+    }
     model = bc.Cascade(usual_rank=False, priors=priors)
     post = model.fit(log, method="nuts", draws=400, warmup=30, chains=1)
 
@@ -20,7 +22,9 @@ def test_draws_match_quadrature_where_the_gaussian_guide_cannot():
     density /= density.sum()
     drawn = post.state.guide.samples.totals.ravel()
     assert drawn.mean() == pytest.approx(density @ score, abs=0.2)
-    assert drawn.std() == pytest.approx(np.sqrt(density @ score**2 - (density @ score) ** 2), rel=0.2)
+    assert drawn.std() == pytest.approx(
+        np.sqrt(density @ score**2 - (density @ score) ** 2), rel=0.2
+    )
     assert post.relevance()["mean"].item() == pytest.approx(density @ ndtr(score), rel=0.35)
 
 

@@ -30,7 +30,9 @@ def two_processes(*arguments):
     shared |= {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, Path(__file__).with_name("shard_worker.py"), *arguments]
     workers = [
-        subprocess.Popen(command, env=os.environ | shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            command, env=os.environ | shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True
+        )
         for rank in "01"
     ]
     try:
@@ -51,7 +53,9 @@ def test_two_processes_match_one_and_resume_after_a_kill(days, tmp_path):
     for message, status in two_processes(tmp_path):
         assert status == 0, message
     shared = {path.stem: bc.load(path) for path in tmp_path.glob("*.bayesclick")}
-    np.testing.assert_allclose(shared["resumed"].predict(test), shared["dbn"].predict(test), atol=1e-6)
+    np.testing.assert_allclose(
+        shared["resumed"].predict(test), shared["dbn"].predict(test), atol=1e-6
+    )
     for name in ("gcm", "dbn", "pbm"):
         alone = shared[name].model.fit(train)
         scores = [post.score(test)["log_likelihood"] for post in (alone, shared[name])]

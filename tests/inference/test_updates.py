@@ -36,7 +36,9 @@ def test_ten_updates_end_where_one_fit_does(name):
     found = post.estimates("attractiveness").merge(truth).query("impressions >= 300")
 
     assert post.converged and post.state.pages == 20_000
-    assert held_out(post, test) == pytest.approx(held_out(model.fit(pd.concat(days)), test), abs=3e-4)
+    assert held_out(post, test) == pytest.approx(
+        held_out(model.fit(pd.concat(days)), test), abs=3e-4
+    )
     assert coverage(found, found["attractiveness"]) > 0.8
     if name == "PBM":
         np.testing.assert_allclose(post.propensities()["mean"], examination(6), rtol=0.06)
@@ -55,7 +57,9 @@ def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch,
     touched = start.update(small[0]).update(small[1]).update(small[2])
     touched.save(tmp_path / "post")
 
-    assert len(touched.state.guide.recent) and touched.state.guide.settled is start.state.guide.settled
+    assert (
+        len(touched.state.guide.recent) and touched.state.guide.settled is start.state.guide.settled
+    )
     expected = everything.relevance().set_index("doc").sort_index()
     for post in (touched, bc.load(tmp_path / "post")):
         found = post.relevance().set_index("doc").sort_index()

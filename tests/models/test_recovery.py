@@ -41,6 +41,30 @@ def test_shared_chances_are_recovered(name, quantity, truth):
     assert found["sd"].max() < 0.03
 
 
+@pytest.mark.parametrize(("name", "truth"), [("DBN", [GAMMA]), ("CCM", ALPHAS)])
+def test_a_sparse_log_biases_neither_the_query_scale_nor_the_shared_chances(name, truth):
+    rng, pages, queries = np.random.default_rng(0), 15_000, 5000
+    query = rng.integers(queries, size=pages)
+    doc = query[:, None] * 12 + np.argsort(rng.random((pages, 12)))[:, :10]
+    r = ndtr(rng.normal(-0.6, 0.35, (queries, 1)) + rng.normal(0, 0.5, (queries, 12))).ravel()[doc]
+    after_click = GAMMA * 0.5 if name == "DBN" else ALPHAS[1] * (1 - r) + ALPHAS[2] * r
+    post = getattr(bc, name)().fit(table(query, doc, browse(rng, r, after_click, truth[0])))
+    found = post.estimates("continuation")
+    assert (np.abs(found["mean"] - np.array(truth)) < 3 * found["sd"]).all()
+    assert post.state.guide.precisions["attractiveness.query"] ** -0.5 == pytest.approx(
+        0.35, abs=0.08
+    )
+
+
+def test_gcm_settles_on_many_queries_of_middling_size():
+    """Steps by each result's own curvature overshot in B, for every such query at once."""
+    log = known("DBN", 40_000, queries=400, length=10)[0]
+    train, test = log[:360_000], log[360_000:]
+    gcm, dbn = (model.fit(train, progress=False) for model in (bc.GCM(), bc.DBN()))
+    assert gcm.converged and gcm.state.guide.precisions["after_skip"] < -0.5
+    assert gcm.score(test)["log_likelihood"] > dbn.score(test)["log_likelihood"] - 5e-4
+
+
 def test_ubm_examination_follows_the_last_click():
     grid = fitted("UBM").estimates("examination")
     truth = examination(6)[grid["rank"] - grid["last_click"] - 1]

@@ -43,7 +43,9 @@ def main():
         "CRF-quadratic": bc.CRF("quadratic", base="ctr"),
         "CRF-linear": bc.CRF("linear", base="ctr"),
         "CRF-similarity": bc.CRF("similarity", features="kind"),
-        "CRF-positional": bc.CRF("positional", base=bc.PBM().fit(log[:200].assign(page=page[:200] + 999)[::-1])),
+        "CRF-positional": bc.CRF(
+            "positional", base=bc.PBM().fit(log[:200].assign(page=page[:200] + 999)[::-1])
+        ),
     }
     models |= {f"MF-{k}": bc.MF(1, likelihood=k) for k in ("binomial", "gaussian", "ordinal")}
 
