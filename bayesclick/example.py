@@ -22,7 +22,7 @@ _BRANDS = ("Alder", "Birch", "Cedar", "Hazel", "Larch", "Maple", "Rowan", "Willo
 _CATEGORIES = {
     "standard": ("{}", 0.15, 0.0, 60.0),
     "premium": ("{} pro", 0.45, 0.4, 110.0),
-    "refurbished": ("{}, refurbished", -0.15, -0.2, 45.0),
+    "refurbished": ("{} refurbished", -0.15, -0.2, 45.0),
     "accessory": ("{} spare parts", -0.6, -0.6, 25.0),
 }
 # A device's share of visits, and its effect on going on down the page.

@@ -31,9 +31,9 @@ def main(data):
             model = getattr(bc, name)()
             post, seconds = timed(model.fit, frame, progress=False)
             first, *later = map(train.take, np.array_split(np.arange(len(train)), 10))
-            updated = model.fit(first)
+            updated = model.fit(first, progress=False)
             for part in later:
-                updated = updated.update(part)
+                updated = updated.update(part, progress=False)
             posts = post, model.fit(shuffled, progress=False), updated
             score, *others = (each.score(test)["log_likelihood"] for each in posts)
             moves = (f"{other - score:+.5f}" for other in others)
