@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayesclick.data.rows import Rows
 from bayesclick.errors import DataError
 from bayesclick.inference.belief import Belief
 from bayesclick.inference.fit import Fit
@@ -44,6 +45,13 @@ def groups(belief: Belief, draws: int, seed: int) -> Iterator[tuple[slice, int, 
     for start in range(0, draws, size):
         count = min(size, draws - start)
         yield slice(start, start + count), count, [whole_number("seed", seed, 0), start]
+
+
+def page_blocks(rows: Rows, draws: int) -> list[np.ndarray]:
+    """The pages in order of query, in blocks few enough to hold `draws` draws of each result."""
+    by_query = np.argsort(rows.columns["pair"][rows.starts[:-1]])
+    count = min(-(-int(rows.starts[-1]) * draws // NUMBERS_AT_ONCE), len(rows))
+    return np.array_split(by_query, count)
 
 
 def pair_scores(fit: Fit, of: str) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from bayesclick.inference.answers import Scene
 from bayesclick.inference.belief import Belief
 from bayesclick.inference.fit import Fit
 from bayesclick.results import arviz_lines
-from bayesclick.results.draws import NUMBERS_AT_ONCE, available
+from bayesclick.results.draws import available, page_blocks
 from bayesclick.results.metrics import FLOOR
 from bayesclick.results.prediction import distributions
 
@@ -62,9 +62,7 @@ def _blocks(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Some pages' places in the log, their [draw, page] log-likelihoods, and which are floored."""
     draws, rng = available(fit.guide, draws), np.random.default_rng(seed)
-    by_query = np.argsort(rows.columns["pair"][rows.starts[:-1]])
-    count = min(-(-int(rows.starts[-1]) * draws // NUMBERS_AT_ONCE), len(rows))
-    for which in np.array_split(by_query, count):
+    for which in page_blocks(rows, draws):
         scene = Scene(fit.guide, rows.take(which), logged=True)
         if stratified and not fit.guide.chains:
             scene.belief = _Stratified(

@@ -15,7 +15,7 @@ from bayesclick.inference.answers import NODE_SHARES, Scene
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.primitives import Answer, run
 from bayesclick.results import logs, summaries
-from bayesclick.results.draws import NUMBERS_AT_ONCE, available, whole_number
+from bayesclick.results.draws import available, page_blocks, whole_number
 
 _BATCH_RESULTS = 400_000
 
@@ -66,9 +66,7 @@ def intervals(fit: Fit, source: Any, level: float, draws: int, seed: int) -> pd.
     rows = fit.model.encode(fit.encoder, log)[1].without("satisfied")
     generator, draws = torch.Generator().manual_seed(seed), available(fit.guide, draws)
     table = np.empty((4, len(log.rank)))
-    by_query = np.argsort(rows.columns["pair"][rows.starts[:-1]])
-    count = min(-(-len(log.rank) * draws // NUMBERS_AT_ONCE), len(log))
-    for which in np.array_split(by_query, count):
+    for which in page_blocks(rows, draws):
         scene = Scene(fit.guide, rows.take(which), logged=True)
         values = np.empty((draws, scene.rows.starts[-1]), np.float32)
         for pages, clicks in distributions(

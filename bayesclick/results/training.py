@@ -116,10 +116,9 @@ def _bar(title: str, unit: str, shown: bool, total: int | None = None) -> tqdm:
 def _check(discount: float, seed: int, passes: int | None, device: str) -> None:
     if not 0 < discount <= 1:
         raise DataError(f"discount must be above 0 and at most 1 (keep all), not {discount}.")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise DataError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-    if passes is not None and (not isinstance(passes, int | np.integer) or passes < 1):
-        raise DataError(f"passes must be a whole number, 1 or more, not {passes!r}.")
+    whole_number("seed", seed, 0)
+    if passes is not None:
+        whole_number("passes", passes, 1)
     kind = str(device).partition(":")[0]
     if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
         raise DataError(f"The device {device!r} is not available here. Use device='cpu'.")
