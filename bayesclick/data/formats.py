@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from bayesclick.data.batches import Batches, Reading
 from bayesclick.data.columns import Roles, listed
-from bayesclick.data.paths import blocks, find_files, suffix_of
+from bayesclick.data.paths import blocks, find_files, short_names, suffix_of
 from bayesclick.data.readers import (
     clickmodels,
     delimited,
@@ -101,9 +101,12 @@ def open_batches(source: Any, format: str | None, options: dict[str, Any]) -> Ba
 def _files(source: Any, label: str, report: Counter[str]) -> dict[str, Any]:
     if isinstance(source, pd.DataFrame | pa.Table):
         return {label: source}
-    if not isinstance(source, str | os.PathLike):
-        raise DataError(f"Expected a path or a table, not {type(source).__name__}.")
-    return find_files(source, report)
+    if isinstance(source, str | os.PathLike):
+        return find_files(source, report)
+    several = isinstance(source, list | tuple) and source
+    if several and all(isinstance(each, str | os.PathLike) for each in source):
+        return short_names([x for each in source for x in find_files(each, report).values()])
+    raise DataError(f"Expected a path, a list of paths or a table, not {type(source).__name__}.")
 
 
 def _reading(source: Any, label: str, options: dict[str, Any]) -> Reading:

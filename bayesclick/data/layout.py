@@ -19,6 +19,10 @@ class Layout:
     page_ids: pa.Array
     order: np.ndarray | None
 
+    def sorted(self, column: np.ndarray) -> np.ndarray:
+        """A column of the input, in sorted order."""
+        return column if self.order is None else column[self.order]
+
     def source_row(self, row: int) -> int:
         """The input row of a sorted row."""
         return row if self.order is None else int(self.order[row])

@@ -4,33 +4,18 @@ import copy
 import html
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import (
-    Roles,
-    RowError,
-    columns_of,
-    counts,
-    flags,
-    ranks,
-    to_arrow,
-    to_chunks,
-)
-from bayesclick.data.features import typed_features
-from bayesclick.data.ids import Ids, encode, read_ids
-from bayesclick.data.layout import arrange, query_of_pages, starts_of
+from bayesclick.data.checking import read_clicks, read_features, read_rankings
+from bayesclick.data.columns import Roles, RowError, columns_of
+from bayesclick.data.layout import starts_of
 from bayesclick.data.lists import explode, holds_lists
 from bayesclick.data.numbering import ranges
 from bayesclick.data.times import chronological
 from bayesclick.errors import DataError
-
-_STANDARD_NAMES = ("page", "query", "doc", "rank", "click", "satisfied")
 
 
 class ClickLog:
@@ -113,87 +98,20 @@ class ClickLog:
             raise DataError("long_dwell= needs the column of dwell times. Name it with satisfied=.")
         self.report: dict[str, int] = dict(+repairs)
         try:
-            self._read(columns, roles, first_rank, long_dwell)
-            self._read_features(columns, roles, categorical, numeric)
+            layout, self.query, self.doc, self.rank, self.first_rank = read_rankings(
+                columns, roles, first_rank
+            )
+            self.click, self.satisfied = read_clicks(
+                columns, roles, long_dwell, layout, self.report
+            )
+            features = read_features(columns, roles, categorical, numeric, self.report)
         except RowError as error:
             row = error.row if parents is None else parents[error.row]
             raise RowError(row, error.problem) from None
-
-    def _read(
-        self, columns: dict[str, Any], roles: Roles, first_rank: int | None, dwell: float | None
-    ) -> None:
-        if not len(columns[str(roles.doc)]):
-            raise DataError("The log is empty: it has no rows. Give one row for each result shown.")
-
-        def read(name: str | None, parse: Any) -> Any:
-            return None if name is None else parse(to_arrow(columns[name]), name)
-
-        def ids(name: Any) -> pa.Array:
-            return read_ids(to_chunks(columns[name]), name)
-
-        # Numbering the documents takes as long as all the rest, and Arrow lets other threads run.
-        with ThreadPoolExecutor(1) as pool:
-            numbering = pool.submit(lambda: encode(ids(roles.doc)))
-            written_rank = read(roles.rank, ranks)
-            layout = arrange(ids(roles.page), written_rank)
-            self.starts, self.page_ids, self.order = layout.starts, layout.page_ids, layout.order
-            if roles.query is None:
-                self.query = Ids(np.zeros(len(self), np.int32), pa.array([""], pa.large_string()))
-            else:
-                self.query = query_of_pages(ids(roles.query), layout)
-            docs = numbering.result()
-        self._stream_rows: np.ndarray | int = 0
-        self.doc = Ids(self._sorted(docs.codes), docs.values)
-        self._set_ranks(written_rank, first_rank)
-        self._set_clicks(
-            read(roles.click, counts), read(roles.satisfied, partial(flags, least=dwell))
-        )
-
-    def _read_features(
-        self,
-        columns: dict[str, Any],
-        roles: Roles,
-        categorical: str | Sequence[str],
-        numeric: str | Sequence[str],
-    ) -> None:
-        taken = [getattr(roles, role) for role in _STANDARD_NAMES]
-        others = {name: column for name, column in columns.items() if name not in taken}
-        features = typed_features(others, len(self.rank), categorical, numeric, self.report)
-        features.columns = pd.Index([_feature_name(name, columns) for name in others], dtype=object)
+        self.starts, self.page_ids, self.order = layout.starts, layout.page_ids, layout.order
         self.features = _rows_of(features, self.order)
         self._time = roles.time if roles.time in self.features else None
-
-    def _sorted(self, column: np.ndarray) -> np.ndarray:
-        return column if self.order is None else column[self.order]
-
-    def _set_ranks(self, written: np.ndarray | None, first_rank: int | None) -> None:
-        if written is None:
-            self.first_rank = 1 if first_rank is None else first_rank
-            self.rank = ranges(np.ones(len(self), int), np.diff(self.starts) + 1).astype(np.int32)
-            return
-        lowest = min(int(written.min()), 1)
-        self.first_rank = lowest if first_rank is None else first_rank
-        if lowest < self.first_rank:
-            raise RowError(int(written.argmin()), "the rank is 0, but first_rank is 1. Pass 0.")
-        if self.first_rank == 0:
-            written += 1
-        self.rank = self._sorted(written)
-
-    def _set_clicks(self, clicks: np.ndarray | None, satisfied: np.ndarray | None) -> None:
-        self.click: np.ndarray | None = None
-        self.satisfied: np.ndarray | None = None
-        if clicks is None:
-            return
-        self.click = self._sorted(clicks > 0)
-        self._count("click counts above 1, read as one click", clicks > 1)
-        if satisfied is not None:
-            satisfied = self._sorted(satisfied)
-            self._count("satisfied results with no click, not counted", satisfied & ~self.click)
-            self.satisfied = satisfied & self.click
-
-    def _count(self, reason: str, faults: np.ndarray) -> None:
-        if count := int(np.count_nonzero(faults)):
-            self.report[reason] = count
+        self._stream_rows: np.ndarray | int = 0
 
     def __len__(self) -> int:
         """The number of pages."""
@@ -308,14 +226,6 @@ class ClickLog:
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"<p><b>ClickLog</b>: {self._summary()}</p><ul>{notes}</ul>{head}</div>"
         )
-
-
-def _feature_name(name: str, columns: dict[str, Any]) -> str:
-    """A feature may not hide a standard column in `to_pandas`."""
-    if name in _STANDARD_NAMES:
-        while name in columns:
-            name += "_"
-    return name
 
 
 def _rows_of(frame: pd.DataFrame, rows: np.ndarray | None) -> pd.DataFrame:

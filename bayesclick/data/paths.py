@@ -51,9 +51,13 @@ def find_files(source: str | os.PathLike[str], report: Counter[str]) -> dict[str
     files = sorted((path.absolute() for path in found if path.is_file()), key=_natural_order)
     if not files:
         raise DataError(f"There is no log file at {text}. Give a file, a folder or a glob.")
-    root = Path(text).absolute()
-    if not root.is_dir():
-        root = Path(os.path.commonpath([path.parent for path in files]))
+    return short_names(files, Path(text).absolute() if os.path.isdir(text) else None)
+
+
+def short_names(files: list[Path], root: Path | None = None) -> dict[str, Path]:
+    """Each file once, by its path below `root`: by default, the folder that holds them all."""
+    files = [path.absolute() for path in files]
+    root = root or Path(os.path.commonpath([path.parent for path in files]))
     return {path.relative_to(root).as_posix(): path for path in files}
 
 

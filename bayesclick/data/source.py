@@ -1,7 +1,7 @@
 """Getting a log, or a stream of logs, from whatever the user has."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,7 +15,9 @@ from bayesclick.errors import DataError
 
 CHUNK_ROWS = 5_000_000
 
-Location: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pa.Table
+Location: TypeAlias = (
+    str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | pd.DataFrame | pa.Table
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +47,9 @@ def read_log(path: Location, format: str | None = None, **options: Any) -> Click
 
     Parameters
     ----------
-    path : str or path
-        A file, a folder or a glob. Text may be compressed (.gz, .bz2, .xz, .zst).
+    path : str, path or list
+        A file, a folder or a glob, or a list of those, read as one log. Text may be compressed
+        (.gz, .bz2, .xz, .zst).
     format : str, optional
         ``csv``, ``tsv``, ``parquet``, ``feather``, ``jsonl``, ``ubi``, ``metarank``, ``yandex``,
         ``yandex-personalized`` or ``clickmodels``. Only the last three must be named.
@@ -82,15 +85,6 @@ def scan_log(path: Location, format: str | None = None, **options: Any) -> Scan:
     return Scan(path, format, options)
 
 
-def as_log(source: ClickLog | Scan | Location, **options: Any) -> ClickLog:
-    """A `ClickLog`, from one, from a table, or from a path or a scan."""
-    if isinstance(source, ClickLog):
-        return source
-    if isinstance(source, str | os.PathLike | Scan):
-        return _as_scan(source, options).read()
-    return ClickLog(source, **options)
-
-
 def _as_scan(source: str | os.PathLike[str] | Scan, options: dict[str, Any]) -> Scan:
     scan = source if isinstance(source, Scan) else Scan(source, None, {})
     merged = {**scan.options, **options}
@@ -105,7 +99,7 @@ def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[Clic
     `source_rows` count through the whole of `source`.
     """
     if isinstance(source, ClickLog | pd.DataFrame | pa.Table | pa.RecordBatch):
-        yield as_log(source, **options).placed(0)
+        yield (source if isinstance(source, ClickLog) else ClickLog(source, **options)).placed(0)
     elif isinstance(source, str | os.PathLike | Scan):
         yield from _as_scan(source, options).chunks(rows)
     elif isinstance(source, Iterable) and not isinstance(source, bytes | dict):

@@ -163,6 +163,7 @@ def test_metarank_in_any_container_and_order(tmp_path, monkeypatch, container):
     assert log.report == {
         "events not used, with action 'impression'": 1,
         "repeated rankings, counted once": 1,
+        "results with no earlier item event, kept without its fields": 2,
         "clicks on nothing shown, dropped": 2,
     }
     with pytest.raises(DataError, match=r"events\.json, line \d+.*cut short"):
@@ -294,3 +295,25 @@ def test_two_tables_never_merge_pages(tmp_path):
         IMPRESSIONS.to_csv(tmp_path / f"{day}.csv", index=False)
     with pytest.raises(DataError, match="start again"):
         read_log(tmp_path, clicks=clicks, **NAMES)
+
+
+def test_a_list_of_paths_is_one_log(tmp_path):
+    catalogue, day = tmp_path / "items" / "all.jsonl", tmp_path / "days" / "all.jsonl"
+    for path, records in ((catalogue, METARANK[8:]), (day, METARANK[:8])):
+        path.parent.mkdir()
+        path.write_text("\n".join(map(json.dumps, records)))
+    log = read_log([catalogue.parent, str(day), day])
+    pd.testing.assert_frame_equal(log.to_pandas(), read(tmp_path, METARANK).to_pandas())
+    assert "price" not in read_log(day).features
+    for bad, message in (
+        ([], "list of paths"),
+        ([day, 3], "list of paths"),
+        ([day, "no"], "at no"),
+    ):
+        with pytest.raises(DataError, match=message):
+            read_log(bad)
+
+
+def test_events_that_hold_no_click_are_reported(tmp_path):
+    report = read(tmp_path, [ranking("r", 1, "ab"), ranking("s", 2, "a")], query=None).report
+    assert report == {"pages read without a single click: are the clicks in another file?": 2}

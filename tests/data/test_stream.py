@@ -6,7 +6,7 @@ import pytest
 
 from bayesclick.data import paths, spill, survey
 from bayesclick.data.readers import parquet
-from bayesclick.data.source import as_log, chunks, read_log, scan_log
+from bayesclick.data.source import chunks, read_log, scan_log
 from bayesclick.errors import DataError
 
 
@@ -139,7 +139,7 @@ def test_an_iterator_is_read_once_and_lazily(tmp_path):
     without_top = pd.DataFrame({"page": [0], "doc": [1], "rank": [1]})
 
     def parts():
-        for part in (pages(1, 5), scan, without_top[:0], without_top, as_log(scan)):
+        for part in (pages(1, 5), scan, without_top[:0], without_top, scan.read()):
             asked.append(part)
             yield part
 

@@ -129,6 +129,9 @@ class Events(Batches):
                 (SELECT count(*) FROM actions WHERE NOT click)
                 - (SELECT count(*) FROM matches WHERE NOT click)""",
             "pages with no results, left out": "count(*) FROM pages ANTI JOIN shown USING (n)",
+            # Clicks are often kept in a file of their own, which is easy to leave out.
+            "pages read without a single click: are the clicks in another file?": """
+                count(DISTINCT n) FROM shown WHERE NOT EXISTS (FROM actions WHERE click)""",
         }
         if loaded.repeats:
             # In a table the query is on each row, and a row with another query is no repeat.

@@ -1,7 +1,5 @@
 """What the JSON event formats share: loading records, reading times, and finding their fields."""
 
-from collections.abc import Sequence
-
 import pyarrow.compute as pc
 
 from bayesclick.data.batches import FILE_SHIFT, Reading
@@ -21,8 +19,8 @@ CREATE MACRO microseconds(stamp) AS CASE
 """
 
 
-def load_records(connection: Connection, reading: Reading, select: str) -> int:
-    """Fill the table ``records`` by a query over each ``block(text, origin)``, and count it.
+def load_records(connection: Connection, reading: Reading, select: str) -> None:
+    """Fill the table ``records`` by a query over each ``block(text, origin)``.
 
     The query must give `origin`, the time as written in `stamp`, and its `moment`.
     """
@@ -38,12 +36,9 @@ def load_records(connection: Connection, reading: Reading, select: str) -> int:
         raise reading.empty("it has no records")
     unreadable = "count(*) FROM records WHERE stamp IS NOT NULL AND moment IS NULL"
     count_each(connection, reading, {"records whose time cannot be read, kept without": unreadable})
-    return scalar(connection, "SELECT count(*) FROM records")
 
 
-def field_names(
-    connection: Connection, reading: Reading, names: str, skipped: Sequence[str] = ()
-) -> dict[str, str]:
+def field_names(connection: Connection, reading: Reading, names: str) -> dict[str, str]:
     """The commonest of the field names that a query lists, each with SQL that stands for it.
 
     The names are users' text, so they reach SQL only as variables.
@@ -52,7 +47,7 @@ def field_names(
         f"SELECT name FROM ({names}) AS fields(name) WHERE name IS NOT NULL "
         "GROUP BY name ORDER BY count(*) DESC, name"
     ).fetchall()
-    kept = [name for (name,) in found if name not in skipped]
+    kept = [name for (name,) in found]
     reading.report["rare fields left out"] += len(kept[_MOST_FIELDS:])
     return {name: variable(connection, name) for name in sorted(kept[:_MOST_FIELDS])}
 

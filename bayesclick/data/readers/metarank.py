@@ -94,11 +94,15 @@ def load(
     joins = [_metadata(connection, reading, loaded, event) for event in ("item", "user")]
     if any(joins):
         kept = "".join(f", {event}s.* EXCLUDE (tenant, subject, since)" for event in joins if event)
+        kept += ", items.since IS NULL AS undescribed" if joins[0] else ""
         source = "listed JOIN pages USING (n)" + "".join(_as_of(event) for event in joins if event)
         connection.execute(f"CREATE TABLE shown AS SELECT listed.* {kept} FROM {source}")
     else:
         connection.execute("ALTER TABLE listed RENAME TO shown")
     connection.execute("DELETE FROM shown WHERE doc IS NULL")
+    if joins[0]:  # one day's events describe only the items that changed
+        reason = "results with no earlier item event, kept without its fields"
+        count_each(connection, reading, {reason: "count(*) FROM shown WHERE undescribed"})
     return loaded
 
 
