@@ -1,5 +1,6 @@
 """Answering a program's scores from a fitted guide: by their means, or by joint draws."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -80,36 +81,43 @@ class Scene:
 
         return compose(self._moments[head.name], pages, finish, _weigh_moments)
 
-    def means(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
+    @cached_property
+    def means(self) -> Answer:
         """The `Answer` that gives each chance its posterior mean.
 
         A page's probability is linear in each chance, so this averages it over the posterior.
         """
-
-        def finish(moments: Tensor) -> Tensor:
-            mean, variance = moments
-            return probit(mean * (1 + variance).rsqrt_()) if head.link == "probit" else mean
-
-        key, moments = (head.name, pages.dtype), self._moments[head.name]
-        alone = len(moments) == 1 and (PAIR in moments or head.constant)  # so link it once a level
-        if key not in self._prepared:
-            tables = {term: table.to(pages.dtype) for term, table in moments.items()}
-            self._prepared[key] = {k: finish(x) for k, x in tables.items()} if alone else tables
-        return compose(
-            self._prepared[key], pages, (lambda x: x) if alone else finish, _weigh_moments
-        )
-
-    @cached_property
-    def _prepared(self) -> dict[tuple[str, torch.dtype], Tables]:
-        return {}
+        return _answer(self._moments, _mean, _weigh_moments)
 
     def draws(self, count: int, rng: np.random.Generator) -> Answer:
         """The `Answer` that gives [count, page, rank] joint draws, the same in every batch."""
         shared, totals = self.belief.draw(count, rng)
         tables = {head.name: self._tables(head, shared, totals, False) for head in self.guide.heads}
-        return lambda head, pages: compose(
-            tables[head.name], pages, lambda x: link(head, x.to(pages.dtype))
-        )
+        return _answer(tables, link, torch.mul)
+
+
+def _answer(
+    tables: dict[str, Tables],
+    finish: Callable[[Head, Tensor], Tensor],
+    weigh: Callable[[Tensor, Tensor], Tensor],
+) -> Answer:
+    """`finish` of the sum of each head's tables. A table alone is finished once, not each use."""
+    prepared: dict[tuple[str, torch.dtype], Tables] = {}
+
+    def answer(head: Head, pages: Pages) -> Tensor | ByLastClick:
+        key, own = (head.name, pages.dtype), tables[head.name]
+        alone = len(own) == 1 and (PAIR in own or head.constant)
+        if key not in prepared:
+            own = {term: table.to(pages.dtype) for term, table in own.items()}
+            prepared[key] = {term: finish(head, x) for term, x in own.items()} if alone else own
+        return compose(prepared[key], pages, lambda x: x if alone else finish(head, x), weigh)
+
+    return answer
+
+
+def _mean(head: Head, moments: Tensor) -> Tensor:
+    mean, variance = moments
+    return probit(mean * (1 + variance).rsqrt_()) if head.link == "probit" else mean
 
 
 def _weigh_moments(moments: Tensor, multiplier: Tensor) -> Tensor:

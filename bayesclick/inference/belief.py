@@ -70,9 +70,13 @@ class Belief:
     def _sampled(
         self, samples: Samples, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """NUTS's draws, chain by chain; the Gaussian's for whatever the log never showed."""
-        chains, each, known = samples.shared.shape
-        chosen = np.divmod(np.arange(count) * (chains * each) // count, each)
+        """All of NUTS's draws chain by chain, or a random `count` of them.
+
+        Whatever the log never showed is drawn from the Gaussian.
+        """
+        (_, each, known), made = samples.shared.shape, self.guide.draws
+        places = np.arange(made) if count == made else np.resize(rng.permutation(made), count)
+        chosen = np.divmod(places, each)
         shared = self.guide.draw(count, rng)
         shared[:, :known] = samples.shared[chosen]
         _, totals = self._given(shared, rng)

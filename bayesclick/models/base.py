@@ -106,13 +106,8 @@ class Model(Program):
         chains, draws, warmup
             For NUTS: how many chains, and how many draws each keeps and discards.
         """
-        options: dict[str, Any] = {
-            "seed": seed,
-            "passes": passes,
-            "device": device,
-            "progress": progress,
-        }
-        options |= {"checkpoint": checkpoint, "distributed": distributed}
+        options: dict[str, Any] = {"seed": seed, "passes": passes, "progress": progress}
+        options |= {"device": device, "checkpoint": checkpoint, "distributed": distributed}
         if method not in ("svi", "nuts"):
             raise DataError(f"method must be 'svi' or 'nuts', not {method!r}.")
         if method == "nuts":

@@ -23,7 +23,6 @@ from bayesclick.results.draws import (
     groups,
     pair_scores,
     pair_values,
-    shuffled,
     whole_number,
 )
 from bayesclick.results.prediction import distributions
@@ -133,7 +132,7 @@ def rank(
         traits = tuple(name for name in fit.guide.trait_names if name in log.features)
         rows, table = fit.encoder.encode(log, traits)[1], log.to_pandas()
     if by == "thompson":
-        score = _thompson(shuffled(fit, whole_number("seed", seed, 0)), rows, names, seed)
+        score = _thompson(fit, rows, names, whole_number("seed", seed, 0))
     else:
         parts = [_summary(fit, keys, traits, names, level)[by] for _, keys, traits in _blocks(rows)]
         score = np.concatenate(parts)[rows.columns["pair"]]
@@ -191,6 +190,8 @@ def _thompson(fit: Fit, rows: Rows, names: tuple[str, ...], seed: int) -> np.nda
         inside = order[slice(*np.searchsorted(ordered, [block.start, block.stop]))]
         count = available(fit.guide, int(np.clip(turn[inside].max() + 1, 2, _THOMPSON_DRAWS)))
         values = _draws(fit, keys, traits, names, count, int(rng.integers(2**62)))
+        if count == fit.guide.draws:  # all of NUTS's come in order, whatever the seed
+            rng.shuffle(values)
         score[inside] = values[turn[inside] % count, pair[inside] - block.start]
     return score
 
@@ -229,14 +230,16 @@ def expected_clicks(
     else:
         other = fit.model.encode(encoder, logs.whole(fit.model, logged))[1]
     both = concatenate([rows.without("click", "satisfied") for rows in (proposed, other)])
+    both, kinds = _distinct_pages(both)
+    sides = np.split(kinds, [len(proposed)])
+    shares = np.stack([np.bincount(x, minlength=len(both)) / len(x) for x in sides], 1)
     scene, draws = Scene(fit.guide, both, logged=False), available(fit.guide, draws)
     totals = np.zeros((draws, 2))
     for which, count, key in groups(scene.belief, draws, seed):
         answer = scene.draws(count, np.random.default_rng(key))
         for pages, clicks in distributions(fit, scene, answer, torch.float32, count):
-            each, first = (clicks.mean * pages.shown).sum(-1).numpy(), pages.which < len(proposed)
-            totals[which] += np.stack([each[..., x].sum(-1, float) for x in (first, ~first)], -1)
-    totals /= len(proposed), len(other)
+            each = (clicks.mean * pages.shown).sum(-1).numpy()
+            totals[which] += np.einsum("...p,ps->...s", each, shares[pages.which])
     gain = totals[:, 0] - totals[:, 1]
     wins = _share_won(gain.round(6))
     if fit.model.coupling in CLICK_MODELS and not propensities.separable(fit):
@@ -245,6 +248,16 @@ def expected_clicks(
         "chance_best": [wins, 1 - wins, np.nan]
     }
     return pd.DataFrame(table, pd.Index(["proposed", "logged", "difference"], name="ranking"))
+
+
+def _distinct_pages(rows: Rows) -> tuple[Rows, np.ndarray]:
+    """One page of each kind, and each page's kind. A busy query shows the same list many times."""
+    place = np.arange(rows.starts[-1]) - np.repeat(rows.starts[:-1], np.diff(rows.starts))
+    table = pd.DataFrame(dict(enumerate([place, *rows.columns.values()])), copy=False)
+    results = pd.util.hash_pandas_object(table, index=False).to_numpy()
+    hashes = np.add.reduceat(pd.util.hash_array(results), rows.starts[:-1])
+    _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+    return rows.take(firsts), kinds
 
 
 def _in_usual_order(fit: Fit, rows: Rows) -> Rows:

@@ -25,19 +25,6 @@ def available(guide: Guide, draws: int) -> int:
     return min(whole_number("draws", draws, 2), guide.draws or draws)
 
 
-def shuffled(fit: Fit, seed: int) -> Fit:
-    """The fit with any NUTS draws in a random order, so that taking a few takes a random few."""
-    samples = fit.guide.samples
-    if samples is None:
-        return fit
-    order = np.random.default_rng(seed).permutation(fit.guide.draws)
-    shared, totals = (
-        x.reshape(len(order), *x.shape[2:])[order].reshape(x.shape) for x in samples[:2]
-    )
-    samples = samples._replace(shared=shared, totals=totals)
-    return replace(fit, guide=replace(fit.guide, samples=samples))
-
-
 def groups(belief: Belief, draws: int, seed: int) -> Iterator[tuple[slice, int, list[int]]]:
     """Runs of draws that are small enough to make at once: their places, count and seed."""
     size = max(NUMBERS_AT_ONCE // (len(belief.pairs) + len(belief.guide.weights)), 1)

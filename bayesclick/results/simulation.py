@@ -16,7 +16,7 @@ from bayesclick.inference.primitives import Answer, run
 from bayesclick.inference.program import Program
 from bayesclick.inference.terms import Head
 from bayesclick.results import logs
-from bayesclick.results.draws import shuffled, whole_number
+from bayesclick.results.draws import whole_number
 from bayesclick.results.prediction import chances_in, scene_of
 
 if TYPE_CHECKING:
@@ -45,10 +45,7 @@ def simulate(
         `was_satisfied`.
     """
     rng = np.random.default_rng(whole_number("seed", seed, 0))
-    fit, rankings = (
-        shuffled(post.state, seed) if joint else post.state,
-        logs.whole(post.model, rankings),
-    )
+    fit, rankings = post.state, logs.whole(post.model, rankings)
     logs.refuse_rates(fit.model, rankings, "simulate")
     if hidden and fit.model.coupling not in CLICK_MODELS:
         raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")

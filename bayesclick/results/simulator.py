@@ -17,7 +17,7 @@ from bayesclick.inference.primitives import run
 from bayesclick.inference.program import Program
 from bayesclick.results import labels as tables
 from bayesclick.results import logs
-from bayesclick.results.draws import shuffled, whole_number
+from bayesclick.results.draws import whole_number
 from bayesclick.results.posterior import Posterior
 from bayesclick.results.simulation import (
     BATCH_RESULTS,
@@ -111,7 +111,7 @@ class Simulator:
         if not isinstance(post, Posterior):
             raise DataError(f"Expected a Posterior, not {post!r}. For a model, use from_prior.")
         _check_model(post.model)
-        return cls._drawn(shuffled(post.state, whole_number("seed", seed, 0)), seed)
+        return cls._drawn(post.state, whole_number("seed", seed, 0))
 
     @classmethod
     def from_prior(cls, model: Any, seed: int = 0) -> Self:

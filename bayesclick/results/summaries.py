@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from itertools import product
+from numbers import Real
 
 import numpy as np
 from scipy.special import ndtr, ndtri, owens_t
@@ -17,6 +18,8 @@ _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
 def half_width(level: float) -> float:
     """How many standard deviations a central interval reaches to each side."""
+    if not isinstance(level, Real):
+        raise DataError(f"level must be a number such as 0.9, not {level!r}. A query needs query=.")
     if not 0 < level < 1:
         raise DataError(f"level must lie between 0 and 1, as 0.9 does, not {level}.")
     return float(ndtri((1 + level) / 2))

@@ -70,6 +70,17 @@ def test_expected_clicks_are_the_sum_of_the_predictions(name):
     np.testing.assert_allclose(table["mean"], [*sums, sums[0] - sums[1]], atol=0.012)
 
 
+def test_a_page_counts_as_often_as_it_is_shown_and_its_features_tell_it_apart():
+    post, page = fitted("gcm"), split()[1].take([0]).to_pandas().astype({"device": str})
+    other = page.assign(page=-1, device="phone" if page["device"][0] != "phone" else "desktop")
+    mixed = pd.concat([repeated(page, 3), other])
+    one, two = post.expected_clicks(page, other)["mean"][:2]
+    assert abs(one - two) > 0.01
+    assert post.expected_clicks(mixed, page)["mean"]["proposed"] == pytest.approx(
+        (3 * one + two) / 4
+    )
+
+
 def test_shared_uncertainty_cancels_in_the_difference():
     frame = untidy()
     table = fitted("pbm").expected_clicks(frame, frame)
@@ -100,6 +111,7 @@ def test_bad_questions_are_refused():
         ("'continuation' for each pair", lambda: post.rank(of="continuation")),
         ("one id", lambda: post.chance_better("tent", ["a"], "b")),
         ("draws must be", lambda: post.expected_clicks(untidy(), draws=0)),
+        ("needs query=", lambda: post.relevance("tent")),
         ("level must", lambda: post.expected_clicks(untidy(), level=90)),
     ]:
         with pytest.raises(bc.DataError, match=message):

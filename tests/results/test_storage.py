@@ -49,7 +49,7 @@ def test_a_loaded_posterior_answers_and_updates_the_same(model, discount, log, t
 
 
 def test_every_cut_or_altered_file_is_refused_by_name_or_loads_the_same(saved, log):
-    whole, rng = saved.read_bytes(), np.random.default_rng(0)
+    whole, rng = saved.read_bytes(), np.random.default_rng(int(os.environ.get("FUZZ_SEED", 0)))
     expected, header = bc.load(saved).predict(log), int.from_bytes(whole[:8], "little")
     for trial in range(int(os.environ.get("FUZZ_TRIALS", 400))):
         damaged, place = bytearray(whole), rng.integers(header if trial % 2 else len(whole))
