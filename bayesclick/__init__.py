@@ -1,5 +1,6 @@
 """Bayesian click models: relevance from biased clicks, with honest intervals."""
 
+import sys
 import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
     from bayesclick.results.simulator import Simulator as Simulator
 
 __version__ = "0.1.0"
+
+# Pyro imports this, and in a notebook it warns of a missing widget that we never show.
+if "IPython" in sys.modules:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import_module("tqdm.auto")
 
 # Imported on first use, so that the command line and the readers start without torch.
 _HOMES = {
@@ -54,9 +61,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.plots")
     for home, names in _HOMES.items():
         if name in names:
-            with warnings.catch_warnings():  # Pyro imports a notebook widget that we never show
-                warnings.filterwarnings("ignore", "IProgress not found")
-                return getattr(import_module(f"{__name__}.{home}"), name)
+            return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -41,3 +41,9 @@ def test_it_is_committed_executed_without_warnings_or_paths(path):
         assert output.output_type != "error" and output.get("name") != "stderr"
         text = output.get("text") or output.get("data", {}).get("text/plain", "")
         assert not re.search(r"/(home|Users|tmp|work)/|site-packages", text)
+
+
+@pytest.mark.parametrize("code", ["from bayesclick import plots", "import bayesclick.models"])
+def test_importing_in_a_notebook_prints_nothing(code):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    assert NotebookClient(notebook).execute().cells[0].outputs == []

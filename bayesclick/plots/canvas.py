@@ -17,6 +17,7 @@ INK, FAINT = "#22303c", "#9aa5ad"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _LONGEST_LABEL = 48
+_MOST_INSIDE = 5  # a longer legend would cover the curves
 
 
 def panels(ax: Any, count: int = 1, size: tuple[float, float] = (6.0, 3.4)) -> list["Axes"]:
@@ -77,6 +78,8 @@ def title(ax: "Axes", text: str, pad: float | None = None) -> None:
 
 
 def legend(ax: "Axes", handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    if len(labels) > _MOST_INSIDE:
+        options |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     # matplotlib hides a label that starts with an underscore, so the texts are set afterwards.
     box = ax.legend(handles, ["x"] * len(labels), frameon=False, fontsize="small", **options)
     for text, label in zip(box.get_texts(), labels, strict=True):

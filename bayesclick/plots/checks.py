@@ -20,6 +20,7 @@ _STATISTICS = {
 }
 # Most chances are small, and a logarithm has no place for a rate of 0.
 _ROOT_SCALE = (lambda x: np.sign(x) * np.sqrt(np.abs(x)), lambda x: x * np.abs(x))
+_FAR_BEHIND = 5
 _ROOT_TICKS = np.array([0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1])
 
 
@@ -91,7 +92,7 @@ def perplexity_by_rank(
 
 
 def ndcg(
-    post: canvas.Posteriors, labels: pd.DataFrame, k: int = 5, *, ax: Any = None, **options: Any
+    post: canvas.Posteriors, labels: Any, k: int = 5, *, ax: Any = None, **options: Any
 ) -> "Axes":
     """nDCG@k beside the logged order's. Bars reach two standard errors of the difference."""
     entries = canvas.named(post)
@@ -120,7 +121,13 @@ def comparison(table: pd.DataFrame, *, ax: Any = None) -> "Axes":
     canvas.intervals(ax, canvas.label_rows(ax, table.index), gaps)
     canvas.note_rows(ax, "weight", [f"{weight:.2f}" for weight in table["weight"]])
     canvas.title(ax, "Predictive accuracy")
-    ax.set_xlabel("elpd less the best model's, ± 2 standard errors")
+    label = "elpd less the best model's, ± 2 standard errors"
+    behind = -table["elpd_diff"][table["elpd_diff"] < 0]
+    if behind.max() > _FAR_BEHIND * behind.median():  # it would crowd the others into one dot
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(behind.median())))
+        ax.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+        label += " (log scale)"
+    ax.set_xlabel(label)
     return ax
 
 

@@ -98,7 +98,8 @@ def weights(
     Of more than `top` values, those whose effect is clearest are shown.
     """
     table = post.weights(level)
-    names = [features] if isinstance(features, str) else features or post.model.features
+    names = [features] if isinstance(features, str) else features
+    names = names or list(post.model.features or table["feature"].unique())
     if not names or set(names) - set(table["feature"]):
         raise DataError(
             f"{post.model!r} has weights for {sorted(set(table['feature']))}. Name some of those."

@@ -1,10 +1,12 @@
 """Tables of query-document pairs that the user gives, and how well a ranking agrees with them."""
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from bayesclick.data.cells import cell_logs
 from bayesclick.data.columns import find
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
@@ -64,9 +66,7 @@ def once_each(table: pd.DataFrame, keys: np.ndarray, values: np.ndarray) -> np.n
     return first
 
 
-def ndcg(
-    post: "Posterior", labels: pd.DataFrame, k: int = 5, *, grade: str = "grade"
-) -> pd.DataFrame:
+def ndcg(post: "Posterior", labels: Any, k: int = 5, *, grade: str = "grade") -> pd.DataFrame:
     """nDCG@k of the order by relevance, beside the logged order and the order by click rate.
 
     The gain is 2^grade - 1, and ties are averaged. The logged order is by mean log rank. Only
@@ -75,7 +75,7 @@ def ndcg(
     Parameters
     ----------
     labels
-        The columns `query`, `doc` and `grade`, with grades from 0.
+        A table or a path, with the columns `query`, `doc` and `grade`. Grades count from 0.
 
     Returns
     -------
@@ -84,6 +84,8 @@ def ndcg(
     `pairs` count what was used, and `unused_labels` the rest.
     """
     fit, k = post.state, whole_number("k", k, 1)
+    if isinstance(labels, str | os.PathLike):
+        labels = _read(labels, fit.encoder)
     grades, keys = numbers_of(labels, grade, HIGHEST_GRADE), keys_of(labels, fit.encoder)[1]
     first, pairs = once_each(labels, keys, grades), fit.guide.all_pairs()
     gains = pd.Series(np.exp2(grades[first]) - 1, keys[first]).reindex(pairs.keys).to_numpy()
@@ -110,6 +112,14 @@ def ndcg(
         "unused_labels": len(first) - len(gains),
     }
     return pd.DataFrame(columns, pd.Index(list(orders), name="order"))
+
+
+def _read(path: str | os.PathLike[str], encoder: Encoder) -> pd.DataFrame:
+    """A file of labels, with its ids read as a log's are."""
+    roles = {"doc": "doc"}
+    if encoder.vocabularies["query"].values[:2].to_pylist() != [""]:
+        roles["query"] = "query"
+    return pd.concat([log.to_pandas() for log in cell_logs(path, roles)], ignore_index=True)
 
 
 def _dcg(queries: np.ndarray, gains: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:

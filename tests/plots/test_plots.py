@@ -106,3 +106,21 @@ def test_matplotlib_and_arviz_are_imported_only_when_needed():
         "print({'arviz', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_gcm_without_features_shows_the_weights_that_it_has():
+    post = bc.GCM().fit(split()[1], passes=2)
+    shown = {text.partition(":")[0] for text in texts(bc.plots.weights(post)[0].get_yticklabels())}
+    assert shown == set(post.weights()["feature"])
+
+
+@pytest.mark.parametrize(("worst", "scale"), [(-300, "linear"), (-4000, "symlog")])
+def test_one_poor_model_does_not_hide_the_gaps_between_the_others(worst, scale):
+    table = pd.DataFrame({"elpd_diff": [0, -60, -100, worst], "dse": 10, "weight": 0.25})
+    assert bc.plots.comparison(table).get_xscale() == scale
+
+
+def test_a_long_legend_stands_beside_the_curves():
+    ax = bc.plots.elbo(dict.fromkeys("abcdefgh", fitted("pbm")))
+    ax.figure.canvas.draw()
+    assert ax.get_legend().get_window_extent().x0 >= ax.get_window_extent().x1

@@ -103,3 +103,14 @@ def test_the_display_shows_ids_as_text():
     shown = bc.DBN().fit(frame)._repr_html_()
     assert "&lt;script&gt;" in shown and "<script>" not in shown and "$чай$" in shown
     assert "continuation" in shown and "cannot separate" in shown
+
+
+def test_labels_may_be_a_file(tmp_path):
+    labels, post = example_labels(), fitted("dbn")
+    labels.to_parquet(tmp_path / "labels.parquet")
+    labels.to_csv(tmp_path / "labels.csv", sep=";", index=False)
+    for name in ("labels.parquet", "labels.csv"):
+        pd.testing.assert_frame_equal(post.ndcg(tmp_path / name), post.ndcg(labels))
+    frame = pd.DataFrame({"page": [0, 0], "doc": ["007", "7"], "click": [1, 0]})
+    (tmp_path / "labels.csv").write_text("doc,grade\n007,1\n7,0\n")
+    assert bc.PBM().fit(frame).ndcg(tmp_path / "labels.csv")["pairs"]["model"] == 2
