@@ -87,8 +87,12 @@ def _strays(series: pd.Series, name: str) -> dict[str, int]:
     if sample.notna().any() and strays_among_numbers(to_chunks(sample)) is None:
         return {}
     strays = strays_among_numbers(to_chunks(series))
-    if strays is None or not len(strays):
+    if strays is None:
         return {}
+    if not len(strays):  # as in JSON that quotes every value; whole numbers are categories anyway
+        fractions = sample.astype(str).str.contains(".", regex=False).any()
+        reason = f"numbers written as text, so read as categories (see numeric=): {name}"
+        return {reason: int(series.count())} if fractions else {}
     reason = f"cells such as {shown(strays[0])} among numbers, so read as categories: {name}"
     return {reason: len(strays)}
 

@@ -55,7 +55,7 @@ _SUFFIXES = {
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".pkl")
 _JSON_SIGNS = {
     "ubi": rb'"(action_name|user_query)"\s*:|"ubi_(queries|events)"',
-    "metarank": rb'"event"\s*:\s*"(ranking|interaction|item|user|metadata)"',
+    "metarank": rb'"event"\s*:\s*"(?i:ranking|interaction|item|user|metadata)"',
 }
 _SHARED_OPTIONS = (
     *("features", "categorical", "numeric"),

@@ -317,3 +317,8 @@ def test_a_list_of_paths_is_one_log(tmp_path):
 def test_events_that_hold_no_click_are_reported(tmp_path):
     report = read(tmp_path, [ranking("r", 1, "ab"), ranking("s", 2, "a")], query=None).report
     assert report == {"pages read without a single click: are the clicks in another file?": 2}
+
+
+def test_metarank_events_in_any_letter_case(tmp_path):
+    log = read(tmp_path, [record | {"event": record["event"].upper()} for record in METARANK])
+    pd.testing.assert_frame_equal(log.to_pandas(), read(tmp_path, METARANK).to_pandas())

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayesclick.data import paths
+from bayesclick.data.readers import jsonl
 from bayesclick.data.source import read_log, scan_log
 from bayesclick.errors import DataError
 
@@ -280,3 +281,23 @@ def test_cells_that_turn_numbers_into_categories_are_counted(tmp_path, source, c
     reason = "cells such as '12 kg' among numbers, so read as categories: weight"
     assert read_log(log).report == ({reason: strays} if strays else {})
     assert read_log(log, categorical="weight").report == {}
+
+
+def test_json_lines_with_columns_left_out_are_not_typed_twice(tmp_path, monkeypatch):
+    records = [{"page": i, "doc": i % 7, "click": i % 2, "price": i / 2} for i in range(50)]
+    monkeypatch.setattr(jsonl, "_SAMPLE_RECORDS", 10)
+    sizes, parsed = [], jsonl._parsed
+    monkeypatch.setattr(jsonl, "_parsed", lambda *x: sizes.append(len(x[1])) or parsed(*x))
+    log = read(tmp_path, "\n".join(map(json.dumps, records)), "log.jsonl", features=[])
+    assert log.click.sum() == 25 and log.features.empty and max(sizes) == 10
+    records[-1]["satisfied"] = 1  # a wanted key that the first records lack is still found
+    log = read(tmp_path, "\n".join(map(json.dumps, records)), "log.jsonl", features=[])
+    assert log.satisfied.sum() == 1
+
+
+def test_quoted_fractions_in_json_are_reported(tmp_path):
+    text = "\n".join(json.dumps({"page": 1, "doc": x, "price": f"{x}.5", "zip": x}) for x in "12")
+    reason = "numbers written as text, so read as categories (see numeric=): price"
+    assert read(tmp_path, text, "log.jsonl").report == {reason: 2}
+    log = read(tmp_path, text, "log.jsonl", numeric="price")
+    assert log.features["price"].tolist() == [1.5, 2.5] and not log.report

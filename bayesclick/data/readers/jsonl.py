@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def read(
                 # Finding the types costs more than reading, and the first records usually show all.
                 batch = _parsed(connection, table[:_SAMPLE_RECORDS], reading, choose)
                 if len(batch) < len(table):
-                    batch = _like(batch, table) or _parsed(connection, table, reading, choose)
+                    quick = _like_sample(connection, table, reading, batch.column_names)
+                    batch = quick or _parsed(connection, table, reading, choose)
             except (duckdb.ProgrammingError, duckdb.DataError, RecursionError, DataError) as error:
                 reason = str(error).splitlines()[0][:200]
                 raise DataError(f"{path} cannot be read as a table of records: {reason}") from None
@@ -58,17 +60,21 @@ def _parsed(
     return pa.Table.from_struct_array(pa.concat_tables(batches)[0])
 
 
-def _like(sample: pa.Table, table: pa.Table) -> pa.Table | None:
-    """Records as the columns of `sample`, or None if one has another key or another type."""
+def _like_sample(
+    connection: Connection, table: pa.Table, reading: Reading, names: list[str]
+) -> pa.Table | None:
+    """These columns, or None if a record has a key or a type that the first records lack."""
     nothing, line_break = pa.array(["", "\n"], pa.large_string())
     lines = to_arrow(pc.binary_join_element_wise(table["text"], nothing, line_break))
     try:
+        # Arrow must be told of the keys that are not wanted too, or it takes them for new ones.
+        sample = _parsed(connection, table[:_SAMPLE_RECORDS], replace(reading, spelled=set()), list)
         return pa.json.read_json(
             pa.BufferReader(bytes_of(lines)),
             pa.json.ReadOptions(block_size=_THREAD_BYTES),
             pa.json.ParseOptions(sample.schema, unexpected_field_behavior="error"),
-        )
-    except pa.ArrowException:
+        ).select(names)
+    except (pa.ArrowException, duckdb.ProgrammingError, duckdb.DataError, KeyError):
         return None
 
 

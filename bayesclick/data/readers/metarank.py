@@ -19,7 +19,7 @@ _SHAPE = {
 }
 _RECORDS = f"""
 SELECT origin, r.timestamp AS stamp, microseconds(r.timestamp) AS moment,
-       CASE r.event WHEN 'metadata' THEN 'item' ELSE r.event END AS event, r.id,
+       replace(lower(trim(r.event)), 'metadata', 'item') AS event, r.id,
        coalesce(r.tenant, 'default') AS tenant, r.user AS visitor, r.session,
        lower(trim(coalesce(r.type, ''))) AS action, r.item, r.ranking, r.fields, r.items,
        hash(r.items, r.fields, r.user, r.session) AS content
