@@ -25,8 +25,7 @@ from bayesclick.results.draws import (
     pair_values,
     whole_number,
 )
-from bayesclick.results.prediction import distributions
-from bayesclick.results.simulation import CLICK_MODELS
+from bayesclick.results.prediction import CLICK_MODELS, distributions
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior

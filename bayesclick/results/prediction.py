@@ -17,7 +17,8 @@ from bayesclick.inference.primitives import Answer, run
 from bayesclick.results import logs, summaries
 from bayesclick.results.draws import available, page_blocks, whole_number
 
-_BATCH_RESULTS = 400_000
+BATCH_RESULTS = 400_000
+CLICK_MODELS = ("page", "counts")  # the couplings of models in which a user reads down a page
 
 
 def scene_of(fit: Fit, log: ClickLog, logged: bool) -> Scene:
@@ -30,7 +31,7 @@ def distributions(
     fit: Fit, scene: Scene, answer: Answer, dtype: torch.dtype = torch.float64, draws: int = 1
 ) -> Iterator[tuple[Pages, Any]]:
     """Batches of the scene's pages, each with the distribution of its clicks."""
-    for pages in batches(scene.rows, max(_BATCH_RESULTS // draws, 1000), dtype):
+    for pages in batches(scene.rows, max(BATCH_RESULTS // draws, 1000), dtype):
         yield pages, run(fit.model, pages, answer)["clicks"].distribution
 
 
@@ -40,7 +41,7 @@ def chances(fit: Fit, log: ClickLog, conditional: bool, logged: bool = True) -> 
 
 
 def chances_in(fit: Fit, scene: Scene, conditional: bool) -> np.ndarray:
-    conditional &= fit.model.coupling in ("page", "counts")  # no other reads the clicks above
+    conditional &= fit.model.coupling in CLICK_MODELS  # no other reads the clicks above
     if conditional and "click" not in scene.rows.columns:
         raise DataError(
             "The log has no click column. Add one, or use predict(..., conditional=False)."

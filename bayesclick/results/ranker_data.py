@@ -19,14 +19,12 @@ from bayesclick.errors import DataError
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.primitives import run
 from bayesclick.results.judgments import judgments
-from bayesclick.results.prediction import scene_of
-from bayesclick.results.simulation import CLICK_MODELS
+from bayesclick.results.prediction import BATCH_RESULTS, CLICK_MODELS, scene_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
 
 LARGEST_GROUP = 10_000  # LightGBM refuses a query with more rows
-_BATCH_RESULTS = 400_000
 
 
 def click_weights(post: "Posterior", log: Any, *, clip: float | None = 20.0) -> pd.DataFrame:
@@ -68,7 +66,7 @@ def _propensities(fit: Fit, log: ClickLog) -> np.ndarray:
 
     def click_chances(rows: Rows) -> np.ndarray:
         chances = np.empty(len(log.rank))
-        for pages in batches(rows, _BATCH_RESULTS, torch.float64):
+        for pages in batches(rows, BATCH_RESULTS, torch.float64):
             pages.unpad(run(fit.model, pages, scene.means)["clicks"].distribution.mean, chances)
         return chances
 

@@ -17,13 +17,11 @@ from bayesclick.inference.program import Program
 from bayesclick.inference.terms import Head
 from bayesclick.results import logs
 from bayesclick.results.draws import whole_number
-from bayesclick.results.prediction import chances_in, scene_of
+from bayesclick.results.prediction import BATCH_RESULTS, CLICK_MODELS, chances_in, scene_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
 
-BATCH_RESULTS = 400_000
-CLICK_MODELS = ("page", "counts")  # the couplings of models in which a user reads down a page
 _SATISFACTION = "satisfaction"
 
 

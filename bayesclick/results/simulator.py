@@ -19,9 +19,8 @@ from bayesclick.results import labels as tables
 from bayesclick.results import logs
 from bayesclick.results.draws import whole_number
 from bayesclick.results.posterior import Posterior
+from bayesclick.results.prediction import BATCH_RESULTS, CLICK_MODELS
 from bayesclick.results.simulation import (
-    BATCH_RESULTS,
-    CLICK_MODELS,
     generator_from,
     visit,
     visited,

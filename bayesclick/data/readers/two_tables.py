@@ -66,8 +66,14 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
     )
     reading.report += impressions.reading.report + clicks.reading.report
     reading.usual_decimal = impressions.reading.usual_decimal
-    loaded = Loaded(repeats="drop", origin="shown.origin", time=None)
+    loaded = _described(features, impressions, reading)
     loaded.has_satisfaction = hasattr(clicks, "roles") and bool(clicks.roles.satisfied)
+    return loaded
+
+
+def _described(features: dict[str, str], impressions: Tables, reading: Reading) -> Loaded:
+    """The impressions' other columns, under the names that they have in the joined log."""
+    loaded = Loaded(repeats="drop", origin="shown.origin", time=None)
     for name, column in features.items():
         own = name
         if name == impressions.roles.query:
