@@ -116,7 +116,7 @@ def speed(train, valid, folder, peer, **_):
         command = [peer, "-c", PEER, str(folder / "train.parquet")]
         return float(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
 
-    rate("lr", train[:1000])  # torch imports its optimisers on first use
+    rate("lr", train[:1000])  # torch's first call is slow
     table = {name: rate(name, train) for name in ("lr", "fm", "fwfm", "dcnv2")}
     for encoder, rows in (("mlp", 202_000), ("cross", 50_000), ("transformer", 16_384)):
         contrastive = bc.CL4CTR(encoder=encoder)
@@ -138,6 +138,9 @@ def update(train, valid, **_):
     for count in (10, 1000, 10_000, half):
         later = post.update(train[half : half + count], progress=False)
         table[f"updated with {count:,} more"] = figures(later, valid)
+    for part in range(5):
+        post = post.update(train[half + part :: 5], progress=False)
+    table["updated with the rest in five parts"] = figures(post, valid)
     table["all rows at once"] = figures(model.fit(train, progress=False), valid)
     show("Updates, on the validation rows", pd.DataFrame(table).T)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayesclick.data.rows import Rows
-from bayesclick.inference.network import FittedNetwork, Network
+from bayesclick.inference.network import FittedNetwork, Network, under
 from bayesclick.inference.parts import Lesson, Part
 
 FOLDS = 3
@@ -22,10 +22,7 @@ class PairNetwork(Network):
     """A module's output for the features of a query and a document."""
 
     def part(self, arrays: dict[str, np.ndarray]) -> "CrossFitted":  # type: ignore[override]
-        members = []
-        for prefix in (f"{fold}/" for fold in range(FOLDS)):
-            own = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
-            members.append(super().part(own))
+        members = [Network.part(self, under(arrays, f"{fold}/")) for fold in range(FOLDS)]
         return CrossFitted(tuple(members), arrays.get("keys", np.zeros(0, np.int64)))
 
 
@@ -56,9 +53,8 @@ class CrossFitted(Part):
 
     def arrays(self) -> dict[str, np.ndarray]:
         each = enumerate(member.arrays() for member in self.members)
-        return {f"{fold}/{k}": v for fold, own in each for k, v in own.items()} | {
-            "keys": self.keys
-        }
+        arrays = {f"{fold}/{k}": v for fold, own in each for k, v in own.items()}
+        return arrays | {"keys": self.keys}
 
 
 def _folds(keys: np.ndarray) -> np.ndarray:

@@ -10,16 +10,16 @@ import torch
 from torch import Generator, Tensor, nn
 
 from bayesclick.errors import DataError
+from bayesclick.inference.adam import Adam
 from bayesclick.nn import CL4CTR, FieldEmbeddings
 
-RATE = 0.02
-_FULL_RATE_ROWS = 200_000  # fewer rows get a lower rate
+_RATE, _FULL_RATE_ROWS = 0.02, 200_000  # fewer rows get a lower rate
+_LINEAR_RATE = 0.04  # or the interactions would learn noise before the main effects are in
 _AUXILIARY_RATE = 0.001  # CL4CTR's cross encoder diverges at the backbone's rate
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 1024, 32, 16
 _WEIGHTS_A_ROW = 1024  # a step over this many weights costs about as much as one row's gradient
 _IMPROVEMENT = 1e-4  # in held-out loss; an epoch that gains less has stalled
 _STALLS, _SLOWDOWN = 2, 0.3
-_STIFFNESS = 10.0  # a diagonal understates the curvature where many weights move a logit together
 
 State = dict[str, Tensor]
 
@@ -58,6 +58,17 @@ class Course(NamedTuple):
     held_out_loss: Callable[[nn.Module], float]
 
 
+class Outcome(NamedTuple):
+    """The best module met, which may be the first, and the held-out loss of each.
+
+    `schedule` has the share of the learning rate in each epoch that led to the best.
+    """
+
+    module: nn.Module
+    losses: list[float]
+    schedule: list[float]
+
+
 class Descent:
     """One training of `module`, which is changed in place.
 
@@ -76,17 +87,23 @@ class Descent:
         curvature: State,
         generator: Generator,
     ) -> None:
-        self.recipe, self.course, self.earlier = recipe, course, curvature
+        self.recipe, self.course = recipe, course
         self.average = copy.deepcopy(module).eval()  # it predicts better than the weights do
         self.module, self.steps, self.batches = module.train(), 0, 0
-        self.weights = {k: p for k, p in module.named_parameters() if p.requires_grad}
-        if not self.weights:
-            raise DataError("The backbone has no parameter to train.")
-        self.anchors = {name: self.weights[name].detach().clone() for name in curvature}
         self.tables = [m for m in module.modules() if isinstance(m, FieldEmbeddings | nn.Embedding)]
         self.extra = recipe.contrastive.build(module, generator) if recipe.contrastive else None
         self._plan_steps(len(course.rows))
-        self.optimiser = self._optimiser(len(course.rows))
+        self.adams = {
+            name: self._adam(weight, curvature.get(name))
+            for name, weight in module.named_parameters()
+            if weight.requires_grad
+        }
+        if not self.adams:
+            raise DataError("The backbone has no parameter to train.")
+        self.auxiliary = [
+            Adam(weight, _AUXILIARY_RATE, 0.0, None, len(course.rows), self.size)
+            for weight in (self.extra.parameters() if self.extra else ())
+        ]
 
     def _plan_steps(self, rows: int) -> None:
         """A step moves every embedding, so with many it waits for the gradients of many batches."""
@@ -101,32 +118,21 @@ class Descent:
                 for weight in table.parameters():
                     weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
 
-    def _optimiser(self, rows: int) -> torch.optim.Adam:
-        embedded = {id(weight) for table in self.tables for weight in table.parameters()}
-        decay = 0.0 if self.earlier else self.recipe.penalty / rows
-        weights = self.weights.values()
-        groups: list[dict] = [
-            {"params": [p for p in weights if id(p) in embedded], "weight_decay": decay},
-            {"params": [p for p in weights if id(p) not in embedded]},
-            {"params": list(self.extra.parameters()) if self.extra else [], "lr": _AUXILIARY_RATE},
-        ]
+    def _adam(self, weight: nn.Parameter, earlier: Tensor | None) -> Adam:
+        embedded = any(weight is each for table in self.tables for each in table.parameters())
+        rows = len(self.course.rows)
         share = float(np.clip((rows / _FULL_RATE_ROWS) ** 0.5, 0.25, 1))
-        rate = self.recipe.learning_rate or RATE * share
-        return torch.optim.Adam(groups, rate, fused=True)
+        rate = _LINEAR_RATE if embedded and weight.shape[-1] == 1 else _RATE * share
+        penalty = self.recipe.penalty if embedded or earlier is not None else 0.0
+        return Adam(weight, self.recipe.learning_rate or rate, penalty, earlier, rows, self.size)
 
-    def run(
-        self, rng: np.random.Generator, tick: Callable[[], object], grace: int
-    ) -> tuple[nn.Module, list[float]]:
-        """The best module met, which may be the first, and the held-out loss of each.
-
-        No epoch counts as stalled before `grace` batches are done.
-        """
-        course, stalls = self.course, 0
+    def run(self, rng: np.random.Generator, tick: Callable[[], object], grace: int) -> Outcome:
+        """Train until the held-out loss stalls, which it cannot before `grace` batches are done."""
+        course, stalls, schedule = self.course, 0, []
         best, losses = copy.deepcopy(self.average), [course.held_out_loss(self.average)]
         while stalls < _STALLS and len(losses) <= self.recipe.epochs:
-            order = rng.permutation(course.rows)
-            for rows in np.array_split(order, -(-len(order) // self.size)):
-                self._step(rows)
+            schedule.append(_SLOWDOWN**stalls)
+            self._epoch(schedule[-1], rng)
             tick()
             record, latest = min(losses), course.held_out_loss(self.average)
             if not np.isfinite(latest):
@@ -139,11 +145,23 @@ class Descent:
                 best.load_state_dict(self.average.state_dict())
             if latest > record - _IMPROVEMENT and self.batches >= grace:
                 stalls += 1
-                for group in self.optimiser.param_groups:
-                    group["lr"] *= _SLOWDOWN
-        return best, losses
+        return Outcome(best, losses, schedule[: np.argmin(losses)])
 
-    def _step(self, rows: np.ndarray) -> None:
+    def follow(
+        self, schedule: list[float], rng: np.random.Generator, tick: Callable[[], object]
+    ) -> nn.Module:
+        """Train for as long, and as fast, as an earlier `run` found best."""
+        for share in schedule:
+            self._epoch(share, rng)
+            tick()
+        return self.average
+
+    def _epoch(self, share: float, rng: np.random.Generator) -> None:
+        order = rng.permutation(self.course.rows)
+        for rows in np.array_split(order, -(-len(order) // self.size)):
+            self._step(rows, share)
+
+    def _step(self, rows: np.ndarray, share: float) -> None:
         with torch.enable_grad():
             for piece in np.array_split(rows, self.pieces):
                 codes, numbers = self.course.inputs(piece)
@@ -151,35 +169,19 @@ class Descent:
                 if self.extra is not None:
                     loss = loss + self.extra(self.module.embeddings, codes, numbers)
                 (loss / self.pieces).backward()
-        self.optimiser.step()
         # A sparse gradient is added to the dense one that is kept, at the cost of its own rows.
-        self.optimiser.zero_grad(set_to_none=not any(table.sparse for table in self.tables))
+        keep = any(table.sparse for table in self.tables)
+        for adam in (*self.adams.values(), *self.auxiliary):
+            adam.step(share)
+            gradient = adam.weight.grad
+            adam.weight.grad = gradient.zero_() if keep and gradient is not None else None
         self.steps, self.batches = self.steps + 1, self.batches + self.pieces
         with torch.no_grad():
-            self._hold()
             for slow, live in zip(self.average.parameters(), self.module.parameters(), strict=True):
                 slow.lerp_(live, 1 / min(self.window, self.steps))
             for kept, latest in zip(self.average.buffers(), self.module.buffers(), strict=True):
                 kept.copy_(latest)
 
-    def _mean_square(self, weight: Tensor) -> Tensor:
-        """Adam's running mean of the squared gradient of a step."""
-        state, decay = self.optimiser.state.get(weight), self.optimiser.defaults["betas"][1]
-        return state["exp_avg_sq"] / (1 - decay**self.steps) if state else torch.zeros_like(weight)
-
-    def _hold(self) -> None:
-        """The earlier rows' pull, as a proximal step: however stiff, it cannot overshoot."""
-        rate = self.optimiser.param_groups[0]["lr"] / len(self.course.rows)
-        for name, anchor in self.anchors.items():
-            weight = self.weights[name]
-            pull = rate * (self.recipe.penalty + _STIFFNESS * self.earlier[name])
-            weight.lerp_(anchor, pull / self._mean_square(weight).sqrt_().add_(pull).add_(1e-12))
-
     def curvature(self) -> State:
-        """The earlier rows' and these rows': the diagonal Fisher information, averaged by row."""
-        result = {}
-        for name, weight in self.weights.items():
-            squares = self._mean_square(weight) * (len(self.course.rows) * self.size)
-            squares = squares.mean(-1, keepdim=True) if squares.dim() > 1 else squares
-            result[name] = (squares + self.earlier.get(name, 0)).cpu()
-        return result
+        """What the earlier rows and these leave for the next training."""
+        return {name: adam.curvature().cpu() for name, adam in self.adams.items()}

@@ -71,10 +71,8 @@ def _teach_by_pairs(
     """Fit a part to what each pair's evidence asks of its prior mean."""
     unknowns, table = settler.unknowns, head.table(term)
     k, rows, part = unknowns.local_heads.index(head), unknowns.pairs.rows, unknowns.parts[table]
-    tier, (totals, shared) = (
-        unknowns.tiers(state.own, state.precisions)[k],
-        unknowns.split(state.point),
-    )
+    tier = unknowns.tiers(state.own, state.precisions)[k]
+    totals, shared = unknowns.split(state.point)
     weight = (tier.evidence * tier.follows).clip(1e-9)
     before = part.at(rows)[0]
     target = before + tier.pull(totals[k] - unknowns.centre(k, shared)) / weight
@@ -85,8 +83,7 @@ def _teach_by_pairs(
     def loss(which: np.ndarray, values: Tensor) -> Tensor:
         return (weights[which] * (values - wanted[which]).square()).mean() / 2
 
-    # By the key, so that a pair held out once is held out in every turn and update.
-    held_out = (rows.keys * 0x2545F4914F6CDD1D >> 40) % _HELD_OUT_ONE_IN == 0
+    held_out = np.zeros(len(rows), bool)  # a part that needs some deals its own folds
     lesson = Lesson(
         Examples(rows, loss), held_out, rng, work.device, work.tick, target, weight, first
     )

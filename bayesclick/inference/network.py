@@ -37,22 +37,18 @@ class Network(PartTerm):
         network = FittedNetwork(self.fields, self.recipe)
         if not arrays:
             return network
-
-        def under(prefix: str) -> dict[str, np.ndarray]:
-            return {k[len(prefix) :]: v for k, v in arrays.items() if k.startswith(prefix)}
-
-        codes = under("codes/")
+        codes, state, curvature = (under(arrays, k) for k in ("codes/", "state/", "curvature/"))
         network = replace(
             network,
             codes={name: codes[str(i)] for i, name in enumerate(self.fields) if str(i) in codes},
-            curvature={name: torch.tensor(v) for name, v in under("curvature/").items()},
+            curvature={name: torch.tensor(v) for name, v in curvature.items()},
             spreads=arrays["spreads"],
             losses=arrays["losses"],
         )
         with network.randomness(0):
             module = network.built(Generator())
         try:
-            module.load_state_dict({name: torch.tensor(v) for name, v in under("state/").items()})
+            module.load_state_dict({name: torch.tensor(v) for name, v in state.items()})
         except RuntimeError as error:
             raise DataError(f"The saved weights are not this backbone's. {error}") from None
         return replace(network, module=module.eval())
@@ -135,21 +131,33 @@ class FittedNetwork(Part):
         seed = int(lesson.rng.integers(2**62))
         generator = Generator(lesson.device).manual_seed(seed)
         with self.randomness(seed, lesson.device):
-            network = self._reaching(lesson.examples.rows, train, generator)
-            assert network.module is not None
-            descent = Descent(
-                self.recipe,
-                network.module.to(lesson.device),
-                network._course(lesson, train, check, generator),
-                {name: x.to(lesson.device) for name, x in network.curvature.items()},
-                generator,
-            )
-            revising = self.module is not None and lesson.target is not None
-            module, losses = descent.run(lesson.rng, lesson.tick, 0 if revising else _GRACE)
-            network = replace(network, module=module.cpu(), losses=np.array(losses))
-            if lesson.target is None:
-                return replace(network, curvature=descent.curvature())
-            return replace(network, spreads=network._spreads(lesson.examples.rows, check))
+            network, descent = self._started(lesson, train, check, generator)
+            grace = 0 if self.module is not None and lesson.target is not None else _GRACE
+            module, losses, schedule = descent.run(lesson.rng, lesson.tick, grace)
+            if lesson.target is not None:
+                network = replace(network, module=module.cpu(), losses=np.array(losses))
+                return replace(network, spreads=network._spreads(lesson.examples.rows, check))
+            if schedule and len(train) < len(lesson.examples.rows):
+                # The held-out rows have said when to stop. No later update could learn from them.
+                del network, descent, module  # before as much memory is taken again
+                network, descent = self._started(lesson, np.r_[train, check], check, generator)
+                module = descent.follow(schedule, lesson.rng, lesson.tick)
+        return replace(
+            network, module=module.cpu(), losses=np.array(losses), curvature=descent.curvature()
+        )
+
+    def _started(
+        self, lesson: Lesson, train: np.ndarray, check: np.ndarray, generator: Generator
+    ) -> tuple["FittedNetwork", Descent]:
+        network = self._reaching(lesson.examples.rows, train, generator)
+        assert network.module is not None
+        return network, Descent(
+            self.recipe,
+            network.module.to(lesson.device),
+            network._course(lesson, train, check, generator),
+            {name: x.to(lesson.device) for name, x in network.curvature.items()},
+            generator,
+        )
 
     def _spreads(self, rows: Rows, check: np.ndarray) -> np.ndarray:
         """How far, in mean square, hiding each field moves the output at some held-out rows."""
@@ -243,6 +251,11 @@ class FittedNetwork(Part):
             "spreads": self.spreads,
             "losses": self.losses,
         }
+
+
+def under(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """The arrays whose names start with `prefix`, named without it."""
+    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
 
 def _split(lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:

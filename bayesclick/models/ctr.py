@@ -21,7 +21,7 @@ from bayesclick.data.rows import Rows
 from bayesclick.distributions.outcomes import Logistic
 from bayesclick.errors import DataError
 from bayesclick.inference.crossfit import PairNetwork
-from bayesclick.inference.descent import RATE, Recipe
+from bayesclick.inference.descent import Recipe
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.network import Network
 from bayesclick.inference.primitives import observe
@@ -150,7 +150,7 @@ class CTR(Model):
             own=name == _OWN,
             contrastive=self.contrastive,
             penalty=_PENALTIES.get(name, _PENALTY) if self.penalty is None else self.penalty,
-            learning_rate=self.learning_rate or (RATE if name == "lr" else None),
+            learning_rate=self.learning_rate,
             batch_size=self.batch_size,
             epochs=self.epochs,
         )
@@ -165,7 +165,7 @@ class CTR(Model):
         """Fit a table, or a path, with a row for each impression. Options are as for `update`.
 
         Training stops when `valid` no longer improves, and keeps its best state. Without `valid`,
-        a tenth of the rows is held out for that.
+        a tenth of the rows is held out to find that state, and the training is repeated on all.
         """
         if options.pop("method", "svi") != "svi":
             raise DataError("A network has no prior to sample from. Use the default method.")
@@ -183,7 +183,10 @@ class CTR(Model):
 
     @property
     def no_outcome(self) -> str:
-        return "CTR needs a column called `click`. Add one, or rename the one that has the clicks."
+        return (
+            "CTR needs a column called `click`. Rename the one that has the clicks, or for a file "
+            "name it: bc.scan_log(path, click=...)."
+        )
 
     def chunks(self, source: Any) -> Iterator[ClickLog]:
         roles = {"click": "click"}

@@ -30,7 +30,7 @@ class FieldEmbeddings(nn.Module):
     generator
         The source of the first vectors. They are made on its device.
     scale
-        The standard deviation of their entries.
+        The standard deviation of their entries. Much less leaves their products near a saddle.
 
     Attributes
     ----------
@@ -44,7 +44,7 @@ class FieldEmbeddings(nn.Module):
         numeric: int,
         dim: int,
         generator: Generator,
-        scale: float = 0.01,
+        scale: float = 0.05,
     ) -> None:
         super().__init__()
         if len(sizes) + numeric == 0:

@@ -133,10 +133,10 @@ def test_an_unseen_value_gets_the_mean_logit_of_the_known_ones(post):
     np.testing.assert_allclose(logits[20:], logits[:20].mean(), atol=1e-5)
 
 
-def test_a_value_only_in_held_out_rows_is_unseen():
-    post = fit(small(epochs=1), TRAIN[:500].assign(user=np.arange(500)))
-    chances = post.predict(pd.DataFrame({"user": np.arange(501), "item": "i3", "price": 9.0}))
-    assert np.isclose(chances[:500], chances[500], rtol=0, atol=1e-7).sum() == 50
+def test_the_rows_that_stop_the_training_are_learned_too():
+    rows = TRAIN[:2000].assign(user=np.arange(2000))
+    post = fit(small(epochs=1), rows[:1000]).update(rows[1000:], progress=False)
+    assert network(post).sizes == (2000, 20)
 
 
 def test_a_missing_number_is_a_value_of_its_own():
@@ -175,6 +175,22 @@ def test_an_update_learns_and_leaves_the_old_posterior_alone():
     new = old.update(TRAIN[2000:], progress=False)
     np.testing.assert_array_equal(old.predict(TEST), before)
     assert regret(new) < regret(old) / 2
+
+
+def test_without_interactions_neither_a_fit_nor_small_updates_learn_noise():
+    rng = np.random.default_rng(0)
+    codes, effects = rng.integers(0, 200, (22_000, 3)), rng.normal(0, 0.4, (200, 3))
+    truth = expit(-2 + np.take_along_axis(effects, codes, 0).sum(1))
+    rows = pd.DataFrame(codes, columns=list("abc")).assign(click=rng.random(22_000) < truth)
+    first = grown = fit(bc.CTR(), rows[:10_000])
+    linear = fit(bc.CTR("lr"), rows[:10_000])
+    for start in range(10_000, 20_000, 2000):
+        grown = grown.update(rows[start : start + 2000], progress=False)
+    before, after, best = (
+        np.square(post.predict(rows[20_000:]) - truth[20_000:]).mean()
+        for post in (first, grown, linear)
+    )
+    assert before < 1.1 * best and after < 0.95 * before
 
 
 @pytest.mark.parametrize("count", [1, 7, 60, 400])
