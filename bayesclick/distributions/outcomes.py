@@ -158,7 +158,8 @@ class Positions(Outcomes):
         upper, lower = self._gap(edges[place]), self._gap(edges[place + 1])
         # The difference of two tails is exact only on the side where both are small.
         side = torch.copysign(upper.new_tensor(math.sqrt(0.5)), (upper + lower).detach())
-        chance = ((side * upper).erfc() - (side * lower).erfc()).abs() / 2
+        # Not by `abs`, whose second derivative makes torch import its compiler, for seconds.
+        chance = ((side * lower).erfc() - (side * upper).erfc()) * (side.sign() / 2)
         return ((chance + torch.finfo(chance.dtype).eps ** 2).log() * self.shown).sum(-1)
 
     def draw(self, generator: Generator | None = None) -> Tensor:

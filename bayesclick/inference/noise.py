@@ -22,10 +22,8 @@ class EarlierRates:
     def __init__(self, settler: Settler, state: State) -> None:
         self.stored, unknowns, old = settler.old, settler.unknowns, settler.old.curvature
         (number,) = unknowns.weights.members(f"{LOG_NOISE}.{BIAS.name}")
-        self.is_noise, self.place = (
-            np.arange(len(unknowns.weights)) == number,
-            old.own.size + number,
-        )
+        self.is_noise = np.arange(len(unknowns.weights)) == number
+        self.place = old.own.size + number
         others = sparse.diags_array(1.0 - self.is_noise, format="csr")
         cross = tuple(x @ others for x in old.cross)
         self.curvature = Curvature(old.own, cross, sparse.csr_array(others @ old.shared @ others))
@@ -46,10 +44,8 @@ class EarlierRates:
 
     def _errors(self, unknowns: Unknowns, state: State) -> float:
         """The expected squared errors in units of the first noise, up to a constant."""
-        (tier,), prior = (
-            unknowns.tiers(state.own, state.precisions),
-            unknowns.shared_precision(state.precisions),
-        )
+        (tier,) = unknowns.tiers(state.own, state.precisions)
+        prior = unknowns.shared_precision(state.precisions)
         spread = dot(self.curvature.own[0], tier.variance)
         spread += dot(self.curvature.shared.diagonal(), 1 / (prior + state.diagonal.clip(0)))
         return dot(self.curvature @ state.point - 2 * self.slope, state.point) + spread

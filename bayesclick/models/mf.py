@@ -47,8 +47,9 @@ class MF(Model):
     features
         Further columns: floats are numeric, and any others categorical.
     likelihood
-        "binomial" for `clicks` and `impressions`, "gaussian" for `ctr`, or "ordinal" for
-        `position`, from 1. By default, the first of the first two for which the table has columns.
+        "binomial" for `clicks` and `impressions`, or for `click` with a row for each impression;
+        "gaussian" for `ctr`; or "ordinal" for `position`, from 1. By default, "gaussian" if the
+        table has rates and no counts, and otherwise "binomial".
     position_rates
         The click rate that each position stands for, under the ordinal likelihood.
     keyword, ad
@@ -96,10 +97,8 @@ class MF(Model):
             chance = self.score("ctr", [BIAS.prior(-1.5, 1.0), *terms, PAIR], pages, "probit")
             return observe("clicks", Counts(chance, pages.shown), pages.clicks)
         score = self.score("score", [BIAS, *terms, _NO_CELL_NOISE], pages)
-        log_sd, fixed = (
-            self.score(LOG_NOISE, [BIAS], pages),
-            score.new_tensor(self._fixed(pages.rows)),
-        )
+        log_sd = self.score(LOG_NOISE, [BIAS], pages)
+        fixed = score.new_tensor(self._fixed(pages.rows))
         outcome: Outcomes
         if self.likelihood == "ordinal":
             bend = self.score("bend", [BIAS.prior(0.0, 0.3)], pages)
@@ -116,8 +115,9 @@ class MF(Model):
             return super().fit(log, **options)
         logs = self.chunks(log)
         first = next(logs)
-        counted = all(find(name, list(first.features)) for name in ("clicks", "impressions"))
-        model = replace(self, likelihood="binomial" if counted else "gaussian")
+        has = {k for k in ("clicks", "impressions", "ctr") if find(k, list(first.features))}
+        rates = "ctr" in has and not {"clicks", "impressions"} <= has
+        model = replace(self, likelihood="gaussian" if rates else "binomial")
         return model.fit(chain([first], logs), **options)
 
     @property
@@ -133,11 +133,13 @@ class MF(Model):
     @property
     def no_outcome(self) -> str:
         return (
-            "MF needs the column `ctr`, or `clicks` and `impressions`, or, if ordinal, `position`."
+            "MF needs the columns `clicks` and `impressions`; or `click`, with a row for each "
+            "impression; or `ctr`; or, with likelihood='ordinal', `position`."
         )
 
     def chunks(self, source: Any) -> Iterator[ClickLog]:
-        return cell_logs(source, {"query": self.keyword, "doc": self.ad})
+        clicks = {"click": "click"} if self.likelihood in (None, "binomial") else {}
+        return cell_logs(source, {"query": self.keyword, "doc": self.ad} | clicks)
 
     def measures_rates(self, rows: Rows) -> bool:
         return self.likelihood != "binomial" or "count" in rows.columns
@@ -158,7 +160,7 @@ class MF(Model):
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
         encoder, rows = encoder.encode(log, tuple(self.features))
         if self.likelihood == "binomial":
-            counts = _counts(log)  # without them, a click log's rows are single impressions
+            counts = _counts(log)  # without them, each row is one impression
             return encoder, rows.without("click").adding(**counts) if counts else rows
         if self.likelihood == "ordinal":
             outcome = numbers(log, "position", 1, len(self.position_rates), whole=True)

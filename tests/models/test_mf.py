@@ -1,5 +1,8 @@
 """bc.MF against planted matrices."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -231,6 +234,30 @@ def test_a_file_and_other_column_names_give_the_same_fit(tmp_path):
     np.testing.assert_allclose(
         post.predict(test.rename(columns=names)), fit(train, 1).predict(test)
     )
+
+
+def test_single_impressions_give_the_fit_of_their_sums(tmp_path):
+    log = bc.example_log(1000)
+    rows = log.to_pandas().rename(columns={"query": "keyword", "doc": "ad"})
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    sums = rows.groupby(["keyword", "ad"])["click"].agg(clicks="sum", impressions="size")
+    expected = fit(sums.reset_index(), 0)
+    for source in (log, rows.astype({"click": bool}), tmp_path / "rows.csv"):
+        post = bc.MF(0).fit(source, progress=False)
+        np.testing.assert_allclose(post.predict(rows), expected.predict(rows), atol=0.003)
+        assert post.score(source)["auc"] == pytest.approx(expected.score(log)["auc"], abs=0.002)
+
+
+def test_no_fit_waits_for_torch_to_import_its_compiler():
+    script = """
+import sys, bayesclick as bc
+from bayesclick.experiments import keyword_ads
+bc.MF(likelihood="ordinal").fit(keyword_ads.simulate(3000, 1500)[:200])
+bc.CTR(epochs=1).fit(bc.example_log(20))
+print("torch._dynamo" in sys.modules)
+"""
+    found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert found.stdout.strip() == "False", found.stderr
 
 
 def test_cells_never_shown_are_not_scored():
