@@ -32,10 +32,8 @@ def base_rates(train: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
 def prepared(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     train, test = (pd.read_parquet(folder / f"{part}.parquet") for part in ("train", "test"))
     pages = pd.factorize(train["page"])[0]
-    folds, rates = (
-        np.random.default_rng(0).integers(FOLDS, size=pages.max() + 1)[pages],
-        np.empty(len(train)),
-    )
+    folds = np.random.default_rng(0).integers(FOLDS, size=pages.max() + 1)[pages]
+    rates = np.empty(len(train))
     for fold in range(FOLDS):
         rates[folds == fold] = base_rates(train[folds != fold], train[folds == fold])
     pairs = pd.concat([train, test])[["doc", "query"]].drop_duplicates()

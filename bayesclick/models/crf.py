@@ -47,7 +47,10 @@ class _TopMatrix(Matrix):
         return np.arange(len(self.cells(min(rows.longest, COUPLED_PLACES))[0]))
 
 
-_FACTOR, _MIXING = _TopMatrix("factor", scale=0.3, lower=True), _TopMatrix("matrix", scale=0.1)
+_MIXING = _TopMatrix("matrix", scale=0.1)
+_FACTOR_OF_RATES = _TopMatrix("factor", scale=0.3, lower=True)
+# Q^-1 multiplies log odds, which are far from 0: a wider prior would swamp a short log's base.
+_FACTOR_OF_CLICKS = _TopMatrix("factor", scale=0.07, lower=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,7 +139,8 @@ class CRF(Model):
             pull = mixed(x * shown, change + torch.eye(change.shape[-1]).to(change))
             pull = pull - self._pair_sums(x, pages) / 2
         elif self.kind == "quadratic":
-            free = self._matrix("coupling", _FACTOR, pages)
+            term = _FACTOR_OF_CLICKS if self.target == "click" else _FACTOR_OF_RATES
+            free = self._matrix("coupling", term, pages)
             factor = free.tril(-1) + free.diagonal(dim1=-2, dim2=-1).exp().diag_embed()
         pull = pull - self.score("position", [RANK.prior(0.0, 3.0)], pages) / 2
         outcome: Outcomes
@@ -176,6 +180,7 @@ class CRF(Model):
     def _unseen_by_base(self, log: ClickLog, seed: int) -> ClickLog:
         if not cross_fit.was_fitted_on(self.base, log):
             return log
+        self.encode(Encoder(), log.take([0]))  # a missing column is told before the refits
         rates, log = cross_fit.cross_fitted(self.base, log, seed), copy.copy(log)
         log.features = log.features.assign(**{_CROSS_FITTED: rates})
         reason = "pages that the base had been fitted on, predicted by refits without them"

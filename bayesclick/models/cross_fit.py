@@ -25,12 +25,15 @@ def predictions(post: Posterior, log: ClickLog) -> np.ndarray:
 
 
 def was_fitted_on(post: Posterior, log: ClickLog) -> bool:
-    """Whether the log holds all of the posterior's pages, or the posterior all of the log's."""
+    """Whether the log holds all of the posterior's pages, or the posterior all of the log's.
+
+    A posterior of summed counts has no pages to know them by, so only the second can be told.
+    """
     fit = post.state
     rows = concatenate([fit.model.encode(fit.encoder, x)[1] for x in fit.model.chunks(log)])
     if "click" not in rows.columns or fit.sample is None:
         return False
-    if len(log.rank) >= fit.impressions:
+    if len(log.rank) >= fit.impressions and "count" not in fit.sample.columns:
         names = [name for name in fit.sample.columns if name in rows.columns]
         return bool(np.isin(_fingerprints(fit.sample, names), _fingerprints(rows, names)).all())
     pairs = fit.guide.all_pairs()
@@ -49,21 +52,19 @@ def _fingerprints(rows: Rows, names: list[str]) -> np.ndarray:
 
 def cross_fitted(post: Posterior, log: ClickLog, seed: int) -> np.ndarray:
     """`predictions`, each from the posterior's model fitted to the other folds of the log."""
-    if len(log) < FOLDS or 2 * len(log.rank) < post.state.impressions:
+    impressions = max(post.state.impressions, post.state.guide.all_pairs().counts[0].sum())
+    if len(log) < FOLDS or 2 * len(log.rank) < impressions:
         raise DataError(
             f"The base was fitted on these {len(log):,} pages, so it looks better on them than it "
             "is, and they are too few to fit it again. Fit the base on other pages, or give the "
             "CRF all of the base's pages as one table."
         )
     model: Any = post.model
-    folds, result = (
-        np.random.default_rng(seed).permutation(len(log)) % FOLDS,
-        np.empty(len(log.rank)),
-    )
+    folds = np.random.default_rng(seed).permutation(len(log)) % FOLDS
+    result = np.empty(len(log.rank))
     for fold in range(FOLDS):
         pages = np.flatnonzero(folds == fold)
         others = model.fit(log.take(folds != fold), seed=seed, progress=False)
-        result[ranges(log.starts[pages], log.starts[pages + 1])] = predictions(
-            others, log.take(pages)
-        )
+        rows = ranges(log.starts[pages], log.starts[pages + 1])
+        result[rows] = predictions(others, log.take(pages))
     return result

@@ -271,6 +271,33 @@ def test_a_base_fitted_on_the_same_pages_is_not_made_worse(sparse, tmp_path):
     np.testing.assert_array_equal(loaded.predict(test), post.predict(test))
 
 
+def test_a_base_fitted_on_the_pages_sums_is_refitted_too(sparse):
+    train, test, _ = sparse
+    sums = train.to_pandas().groupby(["query", "doc"]).click.agg(clicks="sum", impressions="size")
+    base = bc.MF(0, keyword="query", ad="doc").fit(sums.reset_index(), progress=False)
+    post, of_pages = (fit("linear", train, base=x) for x in (base, bc.MF(0).fit(train)))
+    np.testing.assert_allclose(post.predict(test), of_pages.predict(test), atol=0.01)
+    assert post.notes and not fit("positional", test, base=base).notes
+
+
+def test_a_missing_column_is_named_among_the_users_own(sparse):
+    train, _, base = sparse
+    with pytest.raises(bc.DataError, match="needs the column 'text'") as error:
+        fit("similarity", train, base=base)
+    assert "cross-fitted" not in str(error.value)
+
+
+def test_on_few_pages_the_quadratic_kind_does_no_harm_and_agrees_with_its_draws():
+    log = bc.example_log(1000).to_pandas()
+    log["ctr"] = log.groupby("rank")["click"].transform("mean")
+    post, test = fit("quadratic", log[:300]), log[-3000:]
+    scores, joint = post.score(test), bc.compare({"crf": post}, test)["log_likelihood"].item()
+    assert scores["log_likelihood"] == pytest.approx(joint, abs=0.015)
+    plain = fit("positional", log[:300]).score(test)
+    assert scores["log_likelihood"] > plain["log_likelihood"] - 0.005
+    assert np.abs(post.predict_interval(test)["mean"] - post.predict(test)).mean() < 0.025
+
+
 def test_a_base_is_refitted_only_for_its_own_pages(sparse):
     train, test, base = sparse
     assert not fit("positional", test, base=base).notes
