@@ -66,12 +66,14 @@ class Pages:
 
     def observed(self, name: str) -> Tensor | None:
         """A column of outcomes, zero in the padding; None if the rows do not have it."""
-        if name not in self.rows.columns:
-            return None
+        return self.tensor(self.outcomes(name)) if name in self.rows.columns else None
+
+    def outcomes(self, name: str) -> np.ndarray:
+        """[rank, page]: the array behind `observed`."""
         if name not in self.memo:
             values = self.column(name)
             self.memo[name] = values if self.mask is None else values * self.mask
-        return self.tensor(self.memo[name])
+        return self.memo[name]
 
     @property
     def clicks(self) -> Tensor | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from bayesclick.data.numbering import distinct, ranges
 
@@ -95,19 +96,18 @@ class Rows:
 
     def pair_counts(self) -> np.ndarray:
         """[5, pair]: impressions, clicks, and sums of log rank, its square, and it at clicks."""
-        pair, rank, size = self.columns["pair"], self.columns["rank"], len(self.keys)
+        pair, rank = self.columns["pair"], self.columns["rank"]
         clicks, shown = self.columns.get("click", np.zeros(0, bool)), self.columns.get("count")
-        hit, width = np.flatnonzero(clicks), self.deepest + 1
-        clicked = np.bincount(pair[hit], clicks[hit], size)
-        at_clicks = np.bincount(pair[hit], clicks[hit] * np.log(rank[hit], dtype=float), size)
-        if shown is None and 2 * size * width < len(pair):  # pairs repeat at a rank: count first
-            shown = np.bincount(pair * width + rank)
-            cells = np.flatnonzero(shown)
-            (pair, rank), shown = np.divmod(cells, width), shown[cells]
-        pair, log_rank = pair.astype(np.intp), np.log(rank, dtype=float)
-        logs = log_rank if shown is None else shown * log_rank
-        count, total, squares = (np.bincount(pair, x, size) for x in (shown, logs, logs * log_rank))
-        return np.array([count, clicked, total, squares, at_clicks], float)
+        ranks, rank = (
+            (np.arange(self.deepest + 1), rank) if self.deepest < 2**16 else distinct(rank)
+        )
+        powers = np.log(ranks.clip(1))[:, None] ** np.arange(3)
+        hit, shape = np.flatnonzero(clicks), (len(self.keys), len(ranks))
+        shown = np.ones(len(pair)) if shown is None else shown
+        count, total, squares = (sparse.coo_array((shown, (pair, rank)), shape) @ powers).T
+        at = sparse.coo_array((clicks[hit].astype(float), (pair[hit], rank[hit])), shape)
+        clicked, at_clicks = (at @ powers[:, :2]).T
+        return np.array([count, clicked, total, squares, at_clicks])
 
     def lasting(self) -> dict[str, np.ndarray]:
         """The columns with lasting codes, the same in every chunk, and the pages' lengths."""

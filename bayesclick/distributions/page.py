@@ -10,8 +10,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from bayesclick.distributions.binomial import BinomialLogProb
-from bayesclick.distributions.recursion import PageLogProb, advance, branches, walk
+from bayesclick.distributions.recursion import PageLogProb, Taken, advance, walk
 
 ByLastClick = Callable[[Tensor, slice], Tensor]
 """A chance that depends on the last click: (its place from 1, or 0; which results) -> chances."""
@@ -98,11 +97,12 @@ class Chain(TorchDistribution):
     def conditional(self, clicks: Tensor) -> Tensor:
         """[..., rank]: each result's click chance, given the `clicks` above it."""
         clicks, attract, *going_on = self._rank_first(clicks)
-        _, looking = walk(*branches(clicks, attract, *going_on))
+        _, looking = walk(*Taken(clicks).steps(attract, *going_on))
         # Below an impossible click nothing is defined. Take the limit: the user was looking.
         if looking.isnan().any():
             tiny = torch.finfo(looking.dtype).tiny ** 0.5
-            _, looking = walk(*branches(clicks, *(x.clamp_min(tiny) for x in (attract, *going_on))))
+            possible = (x.clamp_min(tiny) for x in (attract, *going_on))
+            _, looking = walk(*Taken(clicks).steps(*possible))
         return (looking * attract).movedim(0, -1)
 
     @property
@@ -112,6 +112,19 @@ class Chain(TorchDistribution):
 
     def marginals(self) -> tuple[Tensor, Tensor]:
         """[..., rank]: each result's chance of a click and of a look, before any click is seen."""
+        return self._marginals_by_last_click() if self._remembers else self._plain_marginals()
+
+    def _plain_marginals(self) -> tuple[Tensor, Tensor]:
+        """A walk on which nothing is observed, so that every outcome is certain."""
+        attract, after_click, after_skip, *examine = self._at(None, slice(None))
+        attract = prod(examine, start=attract)
+        goes_on = torch.lerp(after_skip, after_click, attract)
+        goes_on = goes_on.expand(*self.batch_shape, *self.event_shape).movedim(-1, 0)
+        certain = goes_on.new_ones((len(goes_on), *[1] * len(self.batch_shape)))
+        looking = walk(certain, certain, goes_on)[1].movedim(0, -1)
+        return looking * attract, prod(examine, start=looking)
+
+    def _marginals_by_last_click(self) -> tuple[Tensor, Tensor]:
         # One state for each place that the last click may have: its chance, and `looking` given it.
         mass = looking = self.shown.new_ones((*self.batch_shape, 1))
         one, tiny, chances = mass.new_ones(1), torch.finfo(mass.dtype).tiny, []
@@ -125,11 +138,8 @@ class Chain(TorchDistribution):
             chances.append(clicks.sum(-1, keepdim=True))
             resumes = (clicks * after_click).sum(-1, keepdim=True)
             skips, looking = advance(looking, one, (1 - attract).clamp_min(tiny), after_skip)
-            if self._remembers:
-                mass = torch.cat([mass * skips, chances[-1]], -1)
-                looking = torch.cat([looking, resumes / chances[-1].clamp_min(tiny)], -1)
-            else:
-                looking = skips * looking + resumes
+            mass = torch.cat([mass * skips, chances[-1]], -1)
+            looking = torch.cat([looking, resumes / chances[-1].clamp_min(tiny)], -1)
         return torch.cat(chances, -1), torch.cat(looks, -1)
 
     def visit(self, shape: tuple[int, ...] = (), generator: torch.Generator | None = None) -> Visit:
@@ -149,7 +159,7 @@ class Chain(TorchDistribution):
                 happens(attract),
             )
             clicked = examined & attracted
-            *_, goes_on = branches(clicked.to(attract.dtype), attract, after_click, after_skip)
+            *_, goes_on = Taken(clicked.to(attract.dtype)).steps(attract, after_click, after_skip)
             looking = looking & happens(goes_on)
             if self._remembers:
                 last = torch.maximum(last, clicked * (i + 1))
@@ -169,8 +179,7 @@ class Examined(Chain):
     attract, examine
         [..., rank]: the two chances. Each may be a function of the last click.
     shown
-        [..., rank]: 1 for a result and 0 for padding. Given the last click, results are
-        independent, so `log_prob` also takes counts of impressions here and of clicks as its value.
+        [..., rank]: 1 for a result and 0 for padding.
     """
 
     def __init__(self, attract: Chance, examine: Chance, shown: Tensor) -> None:
@@ -185,7 +194,5 @@ class Examined(Chain):
         return attract * examine
 
     def log_prob(self, value: Tensor) -> Tensor:
-        chance = self.conditional(value)
-        if self._padded:  # keeps log 0, and its gradient, out of the padding
-            chance = chance + (self.shown == 0) / 2
-        return BinomialLogProb.apply(chance, value, self.shown - value).sum(-1)
+        each = Taken(value).chance(self.conditional(value)).log()
+        return each.sum(-1) if each.shape[-1] > 1 else each.squeeze(-1)

@@ -44,13 +44,22 @@ def walk(skipped: Tensor, acts: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor
     return torch.stack(outcomes), torch.stack(looking[:-1])
 
 
-def branches(
-    clicks: Tensor, attract: Tensor, after_click: Tensor, after_skip: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`advance`'s last three arguments, on the branch that `clicks` took."""
-    skipped = 1 - clicks
-    acts = torch.addcmul(skipped, clicks - skipped, attract)
-    return skipped, acts, torch.lerp(after_skip, after_click, clicks)
+class Taken:
+    """The branch that each result's outcome took: `skipped` is 1 or 0, and `sign` -1 or 1."""
+
+    def __init__(self, clicks: Tensor) -> None:
+        self.clicks, self.skipped = clicks, 1 - clicks
+        self.sign = clicks - self.skipped
+
+    def chance(self, of_click: Tensor) -> Tensor:
+        return torch.addcmul(self.skipped, self.sign, of_click)
+
+    def steps(
+        self, attract: Tensor, after_click: Tensor, after_skip: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`advance`'s last three arguments."""
+        goes_on = torch.lerp(after_skip, after_click, self.clicks)
+        return self.skipped, self.chance(attract), goes_on
 
 
 class PageLogProb(torch.autograd.Function):
@@ -62,29 +71,30 @@ class PageLogProb(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, clicks: Tensor, *chances: Tensor) -> Tensor:
-        skipped, acts, goes_on = branches(clicks, *chances)
+        taken = Taken(clicks)
+        skipped, acts, goes_on = taken.steps(*chances)
         outcomes, looking = walk(skipped, acts, goes_on)
-        ctx.save_for_backward(clicks, skipped, acts, goes_on, outcomes, looking)
-        # The sum is NaN only below a click whose chance is zero, where the answer is log 0.
-        return outcomes.log().sum(0).nan_to_num_(-torch.inf, neginf=-torch.inf)
+        ctx.save_for_backward(clicks, taken.sign, skipped, acts, goes_on, outcomes, looking)
+        return _log_product(outcomes)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        clicks, skipped, acts, goes_on, outcomes, looking = ctx.saved_tensors
-        scale, huge = outcomes.reciprocal(), torch.finfo(acts.dtype).max ** 0.5
-        acts_scaled, skipped_scaled = acts * scale, skipped * scale
-        d_acts, d_goes_on = torch.empty_like(scale), torch.empty_like(scale)
+        clicks, sign, skipped, acts, goes_on, outcomes, looking = ctx.saved_tensors
+        acts_scaled, skipped_scaled = acts / outcomes, skipped / outcomes
+        d_acts, d_goes_on = torch.empty_like(outcomes), torch.empty_like(outcomes)
+        rows = zip(goes_on, acts_scaled, skipped_scaled, d_acts, d_goes_on, strict=True)
+        huge = torch.finfo(acts.dtype).max ** 0.5
 
         # The scaled chance of all that lies below, for a user who goes on and for one who leaves.
         if_on = if_off = upstream
-        for i in reversed(range(len(scale))):
-            torch.sub(if_on, if_off, out=d_goes_on[i])
-            if_on = torch.lerp(if_off, if_on, goes_on[i], out=d_acts[i]) * acts_scaled[i]
-            if_off = (if_off * skipped_scaled[i]).clamp_(-huge, huge)
+        for goes, if_looking, if_gone, either, gap in reversed(list(rows)):
+            torch.sub(if_on, if_off, out=gap).mul_(if_looking)
+            if_on = if_looking.mul_(torch.lerp(if_off, if_on, goes, out=either))
+            if_off = if_gone.mul_(if_off).clamp_(-huge, huge)
 
-        d_attract = d_acts.mul_(looking).mul_(scale).mul_(clicks - skipped)
-        d_goes_on.mul_(looking).mul_(acts_scaled)
+        d_attract = d_acts.mul_(looking).div_(outcomes).mul_(sign)
+        d_goes_on.mul_(looking)
         _, _, after_click, after_skip = ctx.needs_input_grad
         return (
             None,
@@ -92,3 +102,12 @@ class PageLogProb(torch.autograd.Function):
             d_goes_on * clicks if after_click else None,
             d_goes_on.mul_(skipped) if after_skip else None,
         )
+
+
+def _log_product(outcomes: Tensor) -> Tensor:
+    """The sum of the logs. They are slow, so ten ranks share one unless that underflows."""
+    products = torch.stack([part.prod(0) for part in outcomes.split(10)])
+    if products.min() > torch.finfo(outcomes.dtype).tiny:
+        return products.log_().sum(0)
+    # The sum is NaN only below a click whose chance is zero, where the answer is log 0.
+    return outcomes.log().sum(0).nan_to_num_(-torch.inf, neginf=-torch.inf)

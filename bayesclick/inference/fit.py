@@ -11,9 +11,8 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.rows import Rows, concatenate
 from bayesclick.errors import DataError
 from bayesclick.inference.guide import Guide
-from bayesclick.inference.loop import absorb
 from bayesclick.inference.program import Program
-from bayesclick.inference.shards import own_pages
+from bayesclick.inference.shards import absorb_shared
 from bayesclick.inference.work import Work
 
 SAMPLE_RESULTS = 10_000
@@ -97,7 +96,7 @@ def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickL
         _looks(rows, fit.pages, rng) if work.passes == 1 and not fit.guide.parts else [learning]
     ):
         seeded = replace(work, seed=(*work.seed, fit.pages, i))
-        result = absorb(guide, fit.model, own_pages(part, work.team), seeded, keep)
+        result = absorb_shared(guide, fit.model, part, seeded, keep)
         guide, keep, converged = result.guide, 1.0, converged and result.converged
         elbo += [float(value / part.starts[-1]) for value in result.elbo]
         for left_out in work.team.gather(result.left_out):
@@ -117,7 +116,7 @@ def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickL
 
 def _backlog(fit: Fit, rows: Rows, work: Work, keep: float) -> Rows | None:
     """All pages so far, if they are few, and fitting them again would be the same job."""
-    plain = fit.model.coupling in ("page", "counts") and not fit.guide.parts
+    plain = fit.model.of_pages and not fit.guide.parts
     if not plain or keep < 1 or work.passes == 1:
         return None
     if fit.impressions + rows.starts[-1] > _BACKLOG_RESULTS:

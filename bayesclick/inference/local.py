@@ -32,7 +32,9 @@ class Queries:
     def summing(self, factors: np.ndarray) -> sparse.csr_array:
         """[query, pair]: the matrix that sums `factors` times a value over each query."""
         shape = (len(self.starts), len(factors))
-        return sparse.csr_array((factors, np.arange(len(factors)), self.bounds), shape)
+        index = sparse.get_index_dtype(maxval=len(factors))
+        cells = factors, np.arange(len(factors), dtype=index), self.bounds.astype(index)
+        return sparse.csr_array(cells, shape)
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Tier:
     def log_narrowing(self) -> float:
         """The log determinant of the covariance, over the prior's."""
         query = np.log(self.query_precision * self.query_slack).sum()
-        return float(np.log(self.follows).sum() + query)
+        return float(np.log(self.follows, dtype=np.float32).sum(dtype=float) + query)
 
     def determined(self) -> tuple[np.ndarray, np.ndarray]:
         """How much of each pair's own weight, and of each query's, the evidence has fixed."""

@@ -25,6 +25,7 @@ from bayesclick.inference.work import Work
 
 _ALWAYS_WHOLE = 200_000  # up to this many known pairs, every update moves them all
 _WARM_UP_FROM, _WARM_UP_SHARE = 60_000, 12  # a first chunk this large starts from a sample's fit
+_WARM_UP_RUN = 48  # a query's pages are sampled about this many at a time, so few pairs take part
 
 
 class Absorbed(NamedTuple):
@@ -67,7 +68,9 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
 
     usable, left_out = model.usable(rows)
     kind = DenseSweep if model.coupling == "dense" else Sweep
-    settler = Settler(kind(model, usable, unknowns, rng, work.device), old, learn_scales=whole)
+    settler = Settler(
+        kind(model, usable, unknowns, rng, work.device), old, whole, warm=start is not guide
+    )
     exposure = team.sum(settler.sweep.exposure())
     state = settler.first_state(point, precisions, shown, exposure[1], earlier)
     settled, settler = settle_with_parts(settler, state, usable, work, rng)
@@ -98,9 +101,12 @@ def _warmed_up(
     guide: Guide, model: Program, rows: Rows, work: Work, rng: np.random.Generator
 ) -> Guide:
     """A rough fit to a sample of the pages, which takes the long first steps cheaply."""
-    sample = rng.spawn(1)[0].choice(len(rows), len(rows) // _WARM_UP_SHARE, replace=False)
+    query = rows.column("query", rows.starts[:-1])
+    runs = -(-np.bincount(query) // _WARM_UP_RUN).take(query)
+    run = (rng.spawn(1)[0].random(len(rows)) * runs).astype(int)
+    sample = np.flatnonzero((query // work.team.size + run) % _WARM_UP_SHARE == 0)
     rough = replace(work, passes=MOST_PASSES, tolerance=5 * work.tolerance)
-    return absorb(guide, model, rows.take(np.sort(sample)), rough).guide
+    return absorb(guide, model, rows.take(sample), rough).guide
 
 
 def _stored(guide: Guide, pairs: Pairs, keep: float) -> Quadratic:

@@ -17,26 +17,32 @@ def coupling(
     """Local head k's part of the joint precision: [pair, weight], and [weight, weight]."""
     (numbers, multipliers), (pairs, size) = unknowns.centres[k], cross.shape
     pulled = tier.pull(multipliers)
-    places = np.tile(numbers, pairs), np.arange(pairs + 1) * len(numbers)
+    index = sparse.get_index_dtype(maxval=pulled.size)  # a narrow one makes every product faster
+    places = np.tile(numbers.astype(index), pairs), np.arange(pairs + 1, dtype=index) * len(numbers)
     through_prior = sparse.csr_array((-pulled.T.ravel(), *places), cross.shape)
     link = cross + through_prior if cross.nnz else through_prior
     return link, among(numbers, np.einsum("ap,bp->ab", multipliers, pulled), size)
 
 
-def _gram(matrix: sparse.csr_array) -> np.ndarray:
-    """matrix.T @ matrix, dense."""
-    used = np.flatnonzero(np.bincount(matrix.indices, minlength=matrix.shape[1]))
-    if len(used) ** 2 > 150 * (matrix.nnz / max(matrix.shape[0], 1)) ** 2:
-        return (matrix.T @ matrix).toarray()
-    # Dense enough that a matrix product wins, in blocks that stay in cache.
-    result, places = np.zeros((matrix.shape[1],) * 2), np.zeros(matrix.shape[1], np.int32)
-    places[used] = np.arange(len(used))
-    compact = sparse.csr_array(
-        (matrix.data, places[matrix.indices], matrix.indptr), (matrix.shape[0], len(used))
+def _gram(matrix: sparse.csr_array, variance: np.ndarray) -> np.ndarray:
+    """matrix.T @ diag(variance) @ matrix, dense."""
+    (rows, size), seen = matrix.shape, np.zeros(matrix.shape[1], bool)
+    seen[matrix.indices] = True
+    used, scaled = np.flatnonzero(seen), scale_rows(matrix, np.sqrt(variance))
+    if len(used) ** 2 > 300 * (matrix.nnz / max(rows, 1)) ** 2:
+        return (scaled.T @ scaled).toarray()
+    # Dense enough that a matrix product wins, in blocks that stay in cache. Over many blocks,
+    # single precision's errors average out.
+    result, step = np.zeros((size, size)), 1 + 2**18 // max(len(used), 1)
+    data = scaled.data.astype(np.float32) if rows > 8 * step else scaled.data
+    places = (
+        matrix.indices if seen.all() else (seen.cumsum(dtype=np.int32) - 1).take(matrix.indices)
     )
-    step = 1 + 2**19 // max(len(used), 1)
-    for start in range(0, matrix.shape[0], step):
-        block = torch.from_numpy(compact[start : start + step].toarray())
+    for start in range(0, rows, step):
+        bounds = matrix.indptr[start : start + step + 1]
+        span, shape = slice(bounds[0], bounds[-1]), (len(bounds) - 1, len(used))
+        part = sparse.csr_array((data[span], places[span], bounds - bounds[0]), shape)
+        block = torch.from_numpy(part.toarray())
         result[np.ix_(used, used)] += (block.T @ block).numpy()
     return result
 
@@ -68,10 +74,9 @@ class System:
             self.shared = self.shared + corner
             by_query = tier.queries.summing(tier.follows) @ link
             for part, variance in ((link, tier.slack), (by_query, tier.query_slack)):
-                part = scale_rows(part, np.sqrt(variance))
-                block -= _gram(part[:, few] if len(many) else part)
+                block -= _gram(part[:, few] if len(many) else part, variance)
                 if len(many):
-                    diagonal -= np.bincount(part.indices, part.data**2, len(diagonal))
+                    diagonal -= part.power(2).T @ variance
         block += (self.shared[few][:, few] if len(many) else self.shared).toarray()
         self.block = team.sum(block) + np.diag(self.prior[few])
         self.variance = 1 / (team.sum(diagonal + self.shared.diagonal()).clip(0) + self.prior)

@@ -52,6 +52,11 @@ class Program(ABC):
     relevance_from: ClassVar[tuple[str, ...]] = ("attractiveness",)
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
+    @property
+    def of_pages(self) -> bool:
+        """Whether this is a click model: one of how a user goes down a page."""
+        return self.coupling in ("page", "counts")
+
     def __init_subclass__(cls) -> None:
         _KINDS[_kind(cls)] = cls
 

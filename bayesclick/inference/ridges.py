@@ -12,12 +12,11 @@ from torch import Tensor
 
 from bayesclick.data.rows import queries_of
 from bayesclick.inference.contexts import Batch
+from bayesclick.inference.derivatives import Drawn, log_likelihood
 from bayesclick.inference.evidence import Curvature
 from bayesclick.inference.local import Tier
 from bayesclick.inference.newton import System
-from bayesclick.inference.primitives import link, run
 from bayesclick.inference.sweep import Pass, Scores, Sweep
-from bayesclick.inference.terms import Head
 from bayesclick.inference.unknowns import Precisions, Unknowns, dot
 
 _ENOUGH_BATCHES = 12  # a sample of this many measures a sum over all queries
@@ -61,6 +60,13 @@ def stiffened(found: Pass, unknowns: Unknowns, precisions: Precisions) -> Pass:
     return found
 
 
+def all_mended(sweep: Sweep) -> bool:
+    """Whether `mended` measures every shared weight's curvature, so old cross terms will do."""
+    heads = sweep.unknowns.heads
+    chain = sweep.model.coupling == "page" and any(head.local for head in heads)
+    return chain and all(head.constant or not head.direct_terms for head in heads)
+
+
 def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: System) -> Mended:
     """The corrections at the point of `found`. `system` is corrected in place."""
     unknowns, local = sweep.unknowns, curvature.own.size
@@ -96,10 +102,12 @@ def _shared_doubt(
         # A sign for each query and head, so that heads are not correlated with one another.
         queries = queries_of(sweep.unknowns.pairs.keys[tier.queries.starts])
         spread = (1 - 2 * (queries >> k & 1)) * np.sqrt(tier.query_variance)
-        together[head.name] = sweep.at_contexts(tier.follows * tier.queries.spread(spread))
+        together[head.name] = sweep.at_contexts(
+            head.name, tier.follows * tier.queries.spread(spread)
+        )
     steps = np.array([sweep.nudge(ridge) for ridge in ridges])
     points = [scores, *(sweep.shifted(scores, s * r) for s, r in zip(steps, ridges, strict=True))]
-    wide = [batch for batch in sweep.batches if not batch.rule.dealt]
+    wide = [batch for batch in sweep.layout.batches if not batch.rule.dealt]
     chosen = wide[:: max(len(wide) // _ENOUGH_BATCHES, 1)]
     gains = np.array([sum(_gain(sweep, b, point, together) for b in chosen) for point in points])
     return (gains[1:] - gains[0]) / steps * len(wide) / max(len(chosen), 1)
@@ -108,18 +116,13 @@ def _shared_doubt(
 @torch.no_grad()
 def _gain(sweep: Sweep, batch: Batch, scores: Scores, together: dict[str, Tensor]) -> float:
     """The log-likelihood with a query's pairs moving `together`, less that with them scrambled."""
-    assert batch.places is not None
-    pages, places = batch.pages, batch.places
-
-    def answer(head: Head, _: object) -> Tensor:
-        if head.constant:
-            return link(head, scores[head.name][0]).view(1, 1, 1)
-        mean, offset = (x[batch.contexts] for x in scores[head.name])
-        common = together[head.name][batch.contexts] if head.local else 0 * mean
+    drawn = {}
+    for head in sweep.heads:
+        span = batch.reach[head.name].contexts
+        mean, offset = (x[span] for x in scores[head.name])
+        common = together[head.name][span] if head.local else 0 * mean
         scrambled = common * offset.sign()
-        values = link(head, mean + torch.stack([common, -common, scrambled, -scrambled]))
-        return values.index_select(1, places).view(4, pages.depth, len(pages)).mT
-
-    sites = run(sweep.model, pages, answer).values()
-    each = torch.stack([site.distribution.log_prob(site.value) for site in sites]).sum(0)
+        draws = mean + torch.stack([common, -common, scrambled, -scrambled])
+        drawn[head.name] = Drawn(head, batch, draws)
+    each = log_likelihood(sweep.model, batch, drawn)
     return float((each[:2] - each[2:]).sum(dtype=torch.float64)) / 2

@@ -1,14 +1,25 @@
-"""Dividing a fit among processes by query, and joining the parts again."""
+"""Dividing a fit among processes or threads by query, and joining the parts again."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import reduce
+from operator import add
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from bayesclick.data.rows import Rows, queries_of
 from bayesclick.inference.evidence import Pairs, join
 from bayesclick.inference.guide import Guide
+from bayesclick.inference.loop import Absorbed, absorb
+from bayesclick.inference.program import Program
 from bayesclick.inference.team import Team
+from bayesclick.inference.threads import in_threads
+from bayesclick.inference.work import Work
+
+_RESULTS_A_THREAD = 500_000
+_MOST_THREADS = 8  # they take turns at running Python itself
 
 
 def _owned(keys: np.ndarray, team: Team) -> np.ndarray:
@@ -40,12 +51,35 @@ def joined(guide: Guide, team: Team) -> Guide:
     """Every process's part, as one ordinary guide."""
     if team.size == 1:
         return guide
-    parts = team.gather((guide.settled, guide.recent, guide.curvature))
-    settled, recent, curvatures = zip(*parts, strict=True)
+    return _as_one(team.gather(guide))
+
+
+def _as_one(parts: list[Guide]) -> Guide:
     return replace(
-        guide,
-        settled=join(settled),
-        recent=join(recent),
-        slope=team.sum(guide.slope),
-        curvature=sum(curvatures[1:], curvatures[0]),
+        parts[0],
+        settled=join([part.settled for part in parts]),
+        recent=join([part.recent for part in parts]),
+        slope=reduce(add, (part.slope for part in parts)),
+        curvature=reduce(add, (part.curvature for part in parts)),
     )
+
+
+def absorb_shared(guide: Guide, model: Program, rows: Rows, work: Work, keep: float) -> Absorbed:
+    """`absorb`: of this process's pages if it has a team, and otherwise shared among threads."""
+    if work.team.size > 1 or work.device.type != "cpu" or guide.parts or not model.of_pages:
+        return absorb(guide, model, own_pages(rows, work.team), work, keep)
+
+    def job(team: Team) -> Absorbed:
+        mine = replace(work, team=team, tick=work.tick if team.rank == 0 else lambda: None)
+        return absorb(own_part(guide, team), model, own_pages(rows, team), mine, keep)
+
+    parts = in_threads(job, _threads_for(guide, rows))
+    left_out = sum((Counter(part.left_out) for part in parts), Counter[str]())
+    return parts[0]._replace(guide=_as_one([part.guide for part in parts]), left_out=left_out)
+
+
+def _threads_for(guide: Guide, rows: Rows) -> int:
+    results = int(rows.starts[-1])
+    if len(guide.settled) > results:  # dividing the known pairs would take longer than the chunk
+        return 1
+    return max(min(results // _RESULTS_A_THREAD, torch.get_num_threads(), _MOST_THREADS), 1)

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from scipy import sparse
 from torch import Tensor
 
 from bayesclick.data.rows import Rows
-from bayesclick.inference.contexts import contexts
-from bayesclick.inference.derivatives import Derivatives, differentiate
+from bayesclick.inference.contexts import Layout
+from bayesclick.inference.derivatives import Block, Derivatives, differentiate
 from bayesclick.inference.evidence import Curvature, scale_rows
 from bayesclick.inference.program import Program
 from bayesclick.inference.unknowns import Unknowns
@@ -32,15 +33,16 @@ class Pass(NamedTuple):
     own: np.ndarray
 
 
-def _coins(contexts: Rows, rng: np.random.Generator) -> np.ndarray:
+def _coins(contexts: Rows, mixers: np.ndarray) -> np.ndarray:
     """Random bits that depend on the context alone, and not on which batch or shard holds it."""
-    mixers = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
-    state = (contexts.keys.astype(np.uint64) + 1).take(contexts.columns["pair"])
+    columns, state = contexts.columns, np.ones(len(contexts), np.uint64)
+    if "pair" in columns:
+        state += contexts.keys.astype(np.uint64).take(columns["pair"])
     for name, mixer in zip(("rank", "last_click"), mixers, strict=True):
         state *= mixer
         state ^= state >> 29
-        if name in contexts.columns:
-            state += contexts.columns[name].astype(np.uint64)
+        if name in columns:
+            state += columns[name].astype(np.uint64)
     return (state * mixers[0] >> 32).astype(np.uint32)
 
 
@@ -59,31 +61,32 @@ class Sweep:
         # Broader heads last: a cross term is exact when taken along the broader of its two heads.
         self.heads = tuple(sorted(unknowns.heads, key=lambda head: (not head.local, head.constant)))
         places = np.searchsorted(unknowns.pairs.keys, rows.keys)
-        shown = unknowns.pairs.counts[0, places]
-        self.contexts, self.batches = contexts(model, self.heads, rows, shown, device)
-        count = len(self.contexts)
-        self.pair = places[self.contexts.columns["pair"]]
+        self.layout = Layout(model, self.heads, rows, unknowns.pairs.counts[0, places], device)
         self.local = {head.name: k for k, head in enumerate(unknowns.local_heads)}
-        self.designs, self.signs = {}, {}
-        coins = _coins(self.contexts, rng)
+        self.pair, self.designs, self.signs = {}, {}, {}
+        mixers = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
         for bit, head in enumerate(self.heads):
-            size = 1 if head.constant else count
-            bits = rng.integers(2**32, size=1) if head.constant else coins
-            self.signs[head.name] = self._tensor((bits >> bit % 32 & 1).astype(np.int8) * 2 - 1)
+            contexts = self.layout.contexts[head.name]
+            coins = (_coins(contexts, mixers) >> bit % 32 & 1).astype(np.int8)
+            self.signs[head.name] = self._tensor(coins * 2 - 1)
+            if head.local:
+                self.pair[head.name] = torch.from_numpy(places[contexts.columns["pair"]]).to(device)
             if head.direct_terms:
                 self.designs[head.name] = unknowns.weights.design(
-                    head, head.direct_terms, rows, self.contexts.column, size
+                    head, head.direct_terms, rows, contexts.column, len(contexts)
                 )
         self._squared = {name: design.power(2) for name, design in self.designs.items()}
         self._add_parts()
 
-    def at_contexts(self, by_pair: np.ndarray) -> Tensor:
-        return self._tensor(by_pair.take(self.pair))
+    def at_contexts(self, head: str, by_pair: np.ndarray) -> Tensor:
+        return self._tensor(by_pair).index_select(0, self.pair[head])
 
     def _add_parts(self) -> None:
-        heads = [head for head in self.heads if head.part_terms and not head.local]
-        moments = {head.name: self.unknowns.part_moments(head, self.contexts) for head in heads}
-        self.offsets = {name: self._tensor(values[0]) for name, values in moments.items()}
+        self.offsets = {
+            head.name: self._tensor(self.unknowns.part_moments(head, self.layout.rows)[0])
+            for head in self.heads
+            if head.part_terms and not head.local
+        }
 
     def of(self, unknowns: Unknowns) -> "Sweep":
         """The same chunk, for the same unknowns with other parts."""
@@ -99,44 +102,39 @@ class Sweep:
         self, name: str, point: np.ndarray, designs: dict[str, sparse.csr_array]
     ) -> Tensor:
         totals, shared = self.unknowns.split(point)
-        parts = [totals[self.local[name]].take(self.pair)] if name in self.local else []
+        parts = [self.at_contexts(name, totals[self.local[name]])] if name in self.local else []
         if name in designs:
-            parts.append(designs[name] @ shared)
-        return self._tensor(sum(parts[1:], parts[0]))
+            parts.append(self._tensor(designs[name] @ shared))
+        return reduce(add, parts) if parts else torch.zeros_like(self.signs[name])
 
-    def _by_pair(self, values: Tensor) -> np.ndarray:
-        return np.bincount(self.pair, values.cpu().numpy(), len(self.unknowns.pairs))
+    def _by_pair(self, head: str, values: Tensor) -> np.ndarray:
+        sums = values.new_zeros(len(self.unknowns.pairs))
+        return sums.scatter_add_(0, self.pair[head], values).cpu().numpy()
 
-    def _visit(self, scores: Scores, wanted: Collection[tuple[str, str]] = ()) -> Derivatives:
-        """Every batch's derivatives, gathered by context."""
-        zeros = {name: torch.zeros_like(mean) for name, (mean, _) in scores.items()}
-        total = Derivatives(
-            torch.zeros((), dtype=torch.float64, device=self.device),
-            zeros,
-            {(k, j): zeros[k].clone() for k, j in wanted},
+    def _visit(self, scores: Scores, wanted: Collection[Block] = ()) -> Derivatives:
+        """Every batch's derivatives, joined."""
+        found = []
+        for batch in self.layout.batches:
+            draws = {}
+            for name, (mean, offset) in scores.items():
+                span = batch.reach[name].contexts
+                draws[name] = mean[span].addcmul(offset[span], batch.rule.nodes)
+            found.append(differentiate(self.model, self.heads, batch, draws, wanted))
+        none = torch.zeros(0, device=self.device)  # a shard may have no pages
+        return Derivatives(
+            sum((each.expected for each in found), none.sum().double()),
+            {name: torch.cat([none, *(each.slope[name] for each in found)]) for name in scores},
+            {key: torch.cat([none, *(each.curvature[key] for each in found)]) for key in wanted},
         )
-        for batch in self.batches:
-            spans = {h.name: slice(1) if h.constant else batch.contexts for h in self.heads}
-            draws = {
-                k: m[spans[k]].addcmul(d[spans[k]], batch.rule.nodes)
-                for k, (m, d) in scores.items()
-            }
-            found = differentiate(self.model, self.heads, batch, draws, wanted)
-            total.expected.add_(found.expected)
-            for name, values in found.slope.items():
-                total.slope[name][spans[name]].add_(values)
-            for key, values in found.curvature.items():
-                total.curvature[key][spans[key[0]]].add_(values)
-        return total
 
     def _gradient(self, slope: dict[str, Tensor]) -> np.ndarray:
         shared = np.zeros(len(self.unknowns.weights))
         for name, design in self.designs.items():
             shared += design.T @ slope[name].cpu().numpy()
-        return np.concatenate([*(self._by_pair(slope[name]) for name in self.local), shared])
+        return np.concatenate([*(self._by_pair(name, slope[name]) for name in self.local), shared])
 
     @cached_property
-    def _all_blocks(self) -> list[tuple[str, str]]:
+    def _all_blocks(self) -> list[Block]:
         """Each head's own curvature, and its cross terms with the heads that are not local.
 
         Where results are coupled, a cross term is summed over the page, which is right only if the
@@ -164,11 +162,11 @@ class Sweep:
         wanted = [(name, name) for name in self.local]
         along = thorough and self.model.coupling != "page"
         found = self._visit(scores, self._all_blocks if along else wanted)
-        own = np.array([self._by_pair(found.curvature[key]) for key in wanted])
+        own = np.array([self._by_pair(k, found.curvature[k, k]) for k in self.local], float)
         own = own.reshape(len(wanted), len(self.unknowns.pairs))
         return Pass(scores, found, self._gradient(found.slope), own)
 
-    def _blocks(self, last: Pass) -> dict[tuple[str, str], Tensor]:
+    def _blocks(self, last: Pass) -> dict[Block, Tensor]:
         blocks = dict(last.derivatives.curvature)
         missing = [key for key in self._all_blocks if key not in blocks]
         if self.model.coupling != "page":
@@ -181,12 +179,6 @@ class Sweep:
                 blocks[k, j] = (last.derivatives.slope[k] - moved[k]) / NUDGE
         return blocks
 
-    @cached_property
-    def _pair_sums(self) -> sparse.csr_array:
-        count = len(self.pair)
-        cells = (np.ones(count), self.pair, np.arange(count + 1))
-        return sparse.csc_array(cells, (len(self.unknowns.pairs), count)).tocsr()
-
     def curvature(self, last: Pass) -> Curvature:
         """The full curvature at the point of an earlier pass."""
         pairs, size = len(self.unknowns.pairs), len(self.unknowns.weights)
@@ -195,15 +187,21 @@ class Sweep:
         for (k, j), block in self._blocks(last).items():
             if j not in self.designs:
                 continue
-            values, right = block.cpu().numpy(), self.designs[j]
-            if right.shape[0] != len(values):  # a constant head
-                right = right[np.zeros(len(values), np.int32)]
-            right = scale_rows(right, values)
+            values, (left, right) = block.cpu().numpy(), self.layout.meeting(k, j)
+            design = self.designs[j]
             if k in self.local:
-                cross[self.local[k]] = cross[self.local[k]] + self._pair_sums @ right
-            if k in self.designs:
-                product = sparse.csr_array(self.designs[k].T @ right)
-                shared = shared + (product if k == j else product + product.T)
+                pair = self.pair[k].cpu().numpy().astype(np.int32).take(left)
+                part = sparse.csr_array((values, (pair, right)), (pairs, design.shape[0])) @ design
+                before = cross[self.local[k]]
+                cross[self.local[k]] = before + part if before.nnz else part
+            if k in self.designs and k == j:
+                shared = shared + design.T @ scale_rows(design, values)
+            elif k in self.designs:
+                shape = self.designs[k].shape[0], design.shape[0]
+                part = self.designs[k].T @ (
+                    sparse.csr_array((values, (left, right)), shape) @ design
+                )
+                shared = shared + part + part.T
         return Curvature(last.own, tuple(cross), shared)
 
     def nudge(self, direction: np.ndarray) -> float:
@@ -224,9 +222,5 @@ class Sweep:
 
     def exposure(self) -> np.ndarray:
         """[2, weight]: each weight's multiplier, and its square, summed over impressions."""
-        shown = self.contexts.columns.get("count", np.ones(len(self.contexts)))
-        total = np.zeros((2, len(self.unknowns.weights)))
-        for name, design in self.designs.items():
-            counts = shown if design.shape[0] == len(shown) else shown.sum(keepdims=True)
-            total += design.T @ counts, self._squared[name].T @ counts
-        return total
+        rows, shown = self.layout.rows, self.layout.repeats
+        return self.unknowns.weights.exposure(self.heads, rows, rows.columns.get("count", shown))

@@ -192,6 +192,7 @@ class Head:
     terms: tuple[Term, ...]
     link: Literal["probit", "identity"] = "probit"
     certain_at_top: bool = False  # the program takes it as 1 at rank 1
+    at_clicks: bool = False  # it has no bearing on a result that was skipped
 
     def table(self, term: Term) -> str:
         return f"{self.name}.{term.name}"

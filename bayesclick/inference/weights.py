@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from bayesclick.data.rows import Rows
+from bayesclick.inference.keys import last_click_ranks
 from bayesclick.inference.terms import Column, Head, Term
 
 T = TypeVar("T", np.ndarray, Tensor)
@@ -105,3 +106,27 @@ class Weights:
                 values[:, i] = multiplier
         starts = np.arange(count + 1, dtype=sparse.get_index_dtype(maxval=values.size)) * len(terms)
         return sparse.csr_array((values.ravel(), numbers.ravel(), starts), (count, len(self)))
+
+    def exposure(self, heads: Iterable[Head], rows: Rows, shown: np.ndarray | None) -> np.ndarray:
+        """[2, weight]: each weight's multiplier, and its square, summed over `shown` impressions."""
+        remembers = any("last_click" in term.reads for term in self.terms.values())
+        if remembers and "last_click" not in rows.columns:
+            rows = rows.adding(last_click=last_click_ranks(rows))
+        total = np.zeros((2, len(self)))
+        count = rows.starts[-1] if shown is None else shown.sum(dtype=float)
+
+        @cache  # heads often have a term in common
+        def sums(term: Term) -> list[np.ndarray]:
+            places, multiplier = term.lookup(rows.column)
+            if places is None:
+                return [np.array([count])] * 2
+            size = len(term.levels(rows))
+            if multiplier is None:
+                return [np.bincount(places, shown, size)] * 2
+            times = multiplier if shown is None else shown * multiplier
+            return [np.bincount(places, x, size) for x in (times, times * multiplier)]
+
+        for head in heads:
+            for term in head.direct_terms:
+                total[:, self.find(head.table(term), term.levels(rows))] += sums(term)
+        return total

@@ -8,7 +8,7 @@ from torch import Tensor
 from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
 from bayesclick.distributions.page import Chain
-from bayesclick.inference.contexts import last_click_ranks
+from bayesclick.inference.keys import last_click_ranks
 from bayesclick.inference.primitives import observe
 from bayesclick.models.click_model import ClickModel
 

@@ -73,22 +73,31 @@ class ClickModel(Model):
         return cls(**settings | {"backbone": backbone})
 
     def chance(
-        self, name: str, terms: Iterable[Term], pages: Pages, certain_at_top: bool = False
+        self,
+        name: str,
+        terms: Iterable[Term],
+        pages: Pages,
+        certain_at_top: bool = False,
+        at_clicks: bool = False,
     ) -> Any:
         """[..., page, rank]: Phi of the sum of `terms`.
 
         With a term that reads the last click, this is a function for a distribution to call.
         `certain_at_top` makes it 1 at rank 1, which sets the scale of an examination chance.
+        `at_clicks` says that it bears on clicked results alone, so a fit can pass over the rest.
         """
         if name in self.fixed:
             # Exactly 0 or 1 would make some logs impossible, and the fit undefined.
             values = np.atleast_1d(self.fixed[name]).clip(1e-7, 1 - 1e-7)
             rank = pages.column("rank") if len(values) > 1 else np.ones((1, 1), int)
             return pages.tensor(values.take(rank - 1, mode="clip"))
-        chance = score(self.head(name, terms, certain_at_top=certain_at_top), pages)
+        head = self.head(name, terms, certain_at_top=certain_at_top, at_clicks=at_clicks)
+        chance = score(head, pages)
         if not certain_at_top:
             return chance
-        below = pages.tensor(pages.column("rank") > 1)
+        if "below_top" not in pages.memo:
+            pages.memo["below_top"] = pages.column("rank") > 1
+        below = pages.tensor(pages.memo["below_top"])
 
         def anchored(values: Tensor, results: slice) -> Tensor:
             return torch.addcmul(1 - below[..., results], values, below[..., results])

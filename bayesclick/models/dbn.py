@@ -33,7 +33,7 @@ class SDBN(ClickModel):
 
     def program(self, pages: Pages) -> Tensor | None:
         attract = self.chance("attractiveness", self.attraction, pages)
-        unsatisfied = 1 - self.chance("satisfaction", [BIAS, QUERY, PAIR], pages)
+        unsatisfied = 1 - self.chance("satisfaction", [BIAS, QUERY, PAIR], pages, at_clicks=True)
         go_on, signs, clicks = self.persistence(pages), pages.observed("satisfied"), pages.clicks
         if signs is not None and clicks is not None:
             unsatisfied = self._given_signs(unsatisfied, signs, clicks, pages)
@@ -46,7 +46,7 @@ class SDBN(ClickModel):
         if_so = self.chance("signal_if_satisfied", [BIAS.prior(0.5, 1.0)], pages)
         if_not = self.chance("signal_if_not", [BIAS.prior(-2.0, 1.0)], pages)
         sign = torch.lerp(if_so, if_not, unsatisfied)
-        observe("satisfied", Examined(sign, 1.0, clicks), signs)
+        observe("satisfied", Examined(sign, clicks, pages.shown), signs * clicks)
         return unsatisfied * torch.lerp((1 - if_not) / (1 - sign), if_not / sign, signs)
 
 

@@ -22,5 +22,5 @@ class DCM(ClickModel):
 
     def program(self, pages: Pages) -> Tensor | None:
         attract = self.chance("attractiveness", self.attraction, pages)
-        after_click = self.chance("continuation", [RANK], pages)
+        after_click = self.chance("continuation", [RANK], pages, at_clicks=True)
         return observe("clicks", Chain(attract, after_click, 1.0, pages.shown), pages.clicks)

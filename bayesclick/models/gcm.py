@@ -74,6 +74,6 @@ class GCM(ClickModel):
         going_on += [USUAL_RANK.prior(0.0, 0.2)] if self.usual_rank else []
         skipping = [BIAS.prior(1.0, 1.0), PAIR.prior(0.0, 0.15), *going_on]
         attract = self.chance("attractiveness", [*self.attraction, *common], pages)
-        after_click = self.chance("after_click", [BIAS, PAIR, *going_on], pages)
+        after_click = self.chance("after_click", [BIAS, PAIR, *going_on], pages, at_clicks=True)
         after_skip = self.chance("after_skip", skipping, pages)
         return observe("clicks", Chain(attract, after_click, after_skip, pages.shown), pages.clicks)

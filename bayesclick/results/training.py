@@ -51,7 +51,7 @@ def train(
         valid = whole(fit.model, valid)
         if valid.click is None:
             raise DataError(f"valid=: {fit.model.no_outcome}")
-    if distributed and (fit.guide.parts or fit.model.coupling in ("rows", "dense")):
+    if distributed and (fit.guide.parts or not fit.model.of_pages):
         raise DataError("distributed=True is for click models without factors or a backbone.")
     team = Distributed() if distributed else Team()
     logs, done, ledger = fit.model.chunks(source), 0, None

@@ -73,12 +73,6 @@ def test_written_out_derivatives_equal_finite_differences():
     chances = [x.requires_grad_() for x in chances]
     assert torch.autograd.gradcheck(lambda *x: Chain(*x, shown).log_prob(clicks), chances)
 
-    def counted(attract, examine):
-        return Examined(attract, examine, 3 * shown).log_prob(2 * clicks)
-
-    assert torch.autograd.gradcheck(counted, chances[:2])
-    assert torch.autograd.gradgradcheck(counted, chances[:2], torch.ones(16).double())
-
 
 @pytest.mark.parametrize("length", [50, 1000])
 @pytest.mark.parametrize("click_every", [1, 7, 10_000])

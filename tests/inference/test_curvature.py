@@ -1,5 +1,7 @@
 """The loop's derivatives and linear algebra, against autograd and dense matrices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +13,8 @@ import bayesclick as bc
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.rows import Rows
 from bayesclick.inference import weights as weights_module
-from bayesclick.inference.contexts import last_click_ranks
 from bayesclick.inference.evidence import Curvature
+from bayesclick.inference.keys import last_click_ranks
 from bayesclick.inference.newton import System
 from bayesclick.inference.sweep import Sweep
 from bayesclick.inference.unknowns import Unknowns
@@ -108,3 +110,31 @@ def test_last_click_ranks_equal_a_plain_loop():
         expected.append(0 if row in starts else rank[row - 1] if click[row - 1] else expected[-1])
     found = last_click_ranks(Rows(starts, {"rank": rank, "click": click}, {}))
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", ["DCM", "DBN", "GCM"])
+@pytest.mark.parametrize("clicked", [True, False])
+def test_passing_over_skips_changes_no_derivative(name, clicked):
+    model = getattr(bc, name)()
+    _, rows, unknowns, point = prepared(model, name)
+    rows = rows.adding(click=rows.columns["click"] & clicked)
+    everywhere = tuple(replace(head, at_clicks=False) for head in unknowns.heads)
+    assert everywhere != unknowns.heads
+    results = []
+    for each in (unknowns, replace(unknowns, heads=everywhere)):
+        sweep = Sweep(model, rows, each, np.random.default_rng(0), torch.device("cpu"))
+        found = sweep(point, np.full_like(point, 0.1))
+        results.append(np.r_[found.gradient, sweep.curvature(found) @ point, *sweep.exposure()])
+    np.testing.assert_allclose(*results, atol=0.01)
+
+
+@pytest.mark.parametrize("model", [bc.UBM(), bc.GCM(user="kind", doc="price")], ids=str)
+def test_exposure_counts_every_impression(model):
+    log = known("DBN", 200)[0]
+    log = log.assign(kind=log["page"] % 3, price=np.sqrt(log["doc"]))
+    guide = model.fit(log).state.guide
+    for head in guide.heads:
+        for term in head.direct_terms:
+            total, squares = guide.exposure[:, guide.weights.members(head.table(term))].sum(1)
+            assert squares == pytest.approx(len(log), rel=1e-4)  # a number is standardised
+            assert total == pytest.approx(0 if term.name == "price" else len(log), abs=0.01)

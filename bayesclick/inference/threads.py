@@ -1,0 +1,78 @@
+"""A team of threads, each working on one core.
+
+torch's own threads share each operation, which gains little on ones this short, and is dozens of
+times slower than one thread when another program wants a core.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import reduce
+from operator import add
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from bayesclick.inference.team import Team
+
+T = TypeVar("T")
+
+
+class _Table:
+    """Where the threads meet."""
+
+    def __init__(self, size: int) -> None:
+        self.values: list[Any] = [None] * size
+        self.seen: list[Any] = []
+        self.barrier = threading.Barrier(size, action=self._publish)
+
+    def _publish(self) -> None:
+        self.seen = list(self.values)
+
+
+class Threads(Team):
+    """One thread's place in the team."""
+
+    def __init__(self, table: _Table, rank: int) -> None:
+        self._table, self.rank, self.size = table, rank, len(table.values)
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        # A copy, since its owner may change it while the others are still adding.
+        return reduce(add, self.gather(np.array(values, float)))
+
+    def gather(self, value: T) -> list[T]:
+        self._table.values[self.rank] = value
+        self._table.barrier.wait()
+        return self._table.seen
+
+
+def in_threads(job: Callable[[Team], T], size: int) -> list[T]:
+    """Each member's result, in order of rank. If one fails, all stop, and its error is raised."""
+    cores = torch.get_num_threads()
+    table, started = _Table(size), threading.Barrier(size + 1)
+
+    def member(rank: int) -> T:
+        torch.get_num_threads()  # a thread's first call takes the default, so it must come first
+        torch.set_num_threads(1)
+        started.wait()
+        try:
+            return job(Threads(table, rank))
+        except BaseException:
+            table.barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        try:
+            members = [pool.submit(member, rank) for rank in range(size)]
+            started.wait()
+            torch.set_num_threads(cores)  # a member's count also became the default for new threads
+            while wait(members, timeout=0.1).not_done:  # an endless wait can miss an interrupt
+                pass
+        finally:  # an interrupt stops the members at their next sum
+            started.abort()
+            table.barrier.abort()
+    errors = (each.exception() for each in members)
+    if causes := [e for e in errors if e and not isinstance(e, threading.BrokenBarrierError)]:
+        raise causes[0]
+    return [each.result() for each in members]

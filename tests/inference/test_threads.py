@@ -1,0 +1,72 @@
+"""One process sharing a fit among threads."""
+
+import _thread
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from oracle import known
+
+import bayesclick as bc
+from bayesclick.inference import fit, loop, shards
+from bayesclick.inference.threads import in_threads
+
+
+@pytest.fixture
+def three_cores():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("name", ["PBM", "UBM", "Cascade", "CCM", "DBN", "GCM"])
+def test_three_threads_match_one(name, monkeypatch, three_cores):
+    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(loop, "_WARM_UP_FROM", 3000)
+    log = known("DBN", 9000)[0].assign(brand=lambda x: x["doc"] % 7)
+    first, second, test = log[:24_000], log[24_000:42_000], log[42_000:]
+    model = bc.GCM(doc="brand") if name == "GCM" else getattr(bc, name)()
+    alone = model.fit(first).update(second)
+    monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 1000)
+    shared, again = (model.fit(first).update(second) for _ in range(2))
+
+    scores = [post.score(test)["log_likelihood"] for post in (alone, shared)]
+    assert scores[0] == pytest.approx(scores[1], abs=2e-4)
+    assert (shared.relevance()["sd"] / alone.relevance()["sd"]).median() == pytest.approx(
+        1, abs=0.02
+    )
+    assert shared.state.report == alone.state.report
+    np.testing.assert_array_equal(shared.predict(test), again.predict(test))
+
+
+@pytest.mark.parametrize("name", ["PBM", "DBN", "GCM"])
+def test_a_thread_may_have_no_query(name, monkeypatch, three_cores):
+    monkeypatch.setattr(loop, "_WARM_UP_FROM", 500)
+    log = known("DBN", 1000, queries=1)[0]
+    alone = getattr(bc, name)().fit(log)
+    monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 100)
+    np.testing.assert_allclose(alone.model.fit(log).predict(log), alone.predict(log), atol=0.005)
+
+
+def test_members_have_one_core_and_the_callers_count_stays(three_cores):
+    assert in_threads(lambda team: team.gather(torch.get_num_threads()), 2) == [[1, 1]] * 2
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_error_or_an_interrupt_stops_every_member(error):
+    def job(team):
+        team.sum(np.ones(1))
+        if team.rank == 1:
+            _thread.interrupt_main() if error is KeyboardInterrupt else 1 / 0
+        while True:
+            team.sum(np.ones(1))
+
+    before = threading.active_count()
+    with pytest.raises(error):
+        in_threads(job, 3)
+    assert threading.active_count() == before
