@@ -108,7 +108,7 @@ class Weights:
         return sparse.csr_array((values.ravel(), numbers.ravel(), starts), (count, len(self)))
 
     def exposure(self, heads: Iterable[Head], rows: Rows, shown: np.ndarray | None) -> np.ndarray:
-        """[2, weight]: each weight's multiplier, and its square, summed over `shown` impressions."""
+        """[2, weight]: each weight's multiplier, and its square, summed over all impressions."""
         remembers = any("last_click" in term.reads for term in self.terms.values())
         if remembers and "last_click" not in rows.columns:
             rows = rows.adding(last_click=last_click_ranks(rows))

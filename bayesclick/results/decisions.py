@@ -25,7 +25,7 @@ from bayesclick.results.draws import (
     pair_values,
     whole_number,
 )
-from bayesclick.results.prediction import CLICK_MODELS, distributions
+from bayesclick.results.prediction import distributions
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -222,7 +222,7 @@ def expected_clicks(
     fit = post.state
     summaries.half_width(level)
     encoder, proposed = fit.model.encode(fit.encoder, logs.whole(fit.model, rankings))
-    if logged is None and fit.model.coupling not in CLICK_MODELS:
+    if logged is None and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} keeps no usual ranks. Give the logged rankings too.")
     if logged is None:
         other = _in_usual_order(fit, proposed)
@@ -241,7 +241,7 @@ def expected_clicks(
             totals[which] += np.einsum("...p,ps->...s", each, shares[pages.which])
     gain = totals[:, 0] - totals[:, 1]
     wins = _share_won(gain.round(6))
-    if fit.model.coupling in CLICK_MODELS and not propensities.separable(fit):
+    if fit.model.of_pages and not propensities.separable(fit):
         warnings.warn(propensities.INSEPARABLE, stacklevel=2)
     table = summaries.of_draws(np.c_[totals, gain], level) | {
         "chance_best": [wins, 1 - wins, np.nan]

@@ -31,7 +31,6 @@ from bayesclick.results import (
 from bayesclick.results.cell_tables import cell_table
 from bayesclick.results.logs import joined
 from bayesclick.results.pair_tables import pair_table
-from bayesclick.results.prediction import CLICK_MODELS
 from bayesclick.results.training import train
 
 
@@ -96,7 +95,7 @@ class Posterior:
                 "The backbone's weights are point estimates. Each pair's interval includes their "
                 "error, as measured on held-out pairs."
             )
-        if self.model.coupling in CLICK_MODELS and not propensities.separable(self.state):
+        if self.model.of_pages and not propensities.separable(self.state):
             notes.append(propensities.INSEPARABLE)
         return notes
 
@@ -184,7 +183,7 @@ class Posterior:
         -------
         The columns `rank, mean, sd, lower, upper`.
         """
-        if self.model.coupling not in CLICK_MODELS:
+        if not self.model.of_pages:
             raise DataError(f"{type(self.model).__name__} does not model examination. Use PBM.")
         for head in self.state.guide.heads:
             if head.certain_at_top and all(term.reads in ((), ("rank",)) for term in head.terms):

@@ -18,7 +18,6 @@ from bayesclick.results import logs, summaries
 from bayesclick.results.draws import available, page_blocks, whole_number
 
 BATCH_RESULTS = 400_000
-CLICK_MODELS = ("page", "counts")  # the couplings of models in which a user reads down a page
 
 
 def scene_of(fit: Fit, log: ClickLog, logged: bool) -> Scene:
@@ -41,7 +40,7 @@ def chances(fit: Fit, log: ClickLog, conditional: bool, logged: bool = True) -> 
 
 
 def chances_in(fit: Fit, scene: Scene, conditional: bool) -> np.ndarray:
-    conditional &= fit.model.coupling in CLICK_MODELS  # no other reads the clicks above
+    conditional &= fit.model.of_pages  # no other reads the clicks above
     if conditional and "click" not in scene.rows.columns:
         raise DataError(
             "The log has no click column. Add one, or use predict(..., conditional=False)."

@@ -19,7 +19,7 @@ from bayesclick.errors import DataError
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.primitives import run
 from bayesclick.results.judgments import judgments
-from bayesclick.results.prediction import BATCH_RESULTS, CLICK_MODELS, scene_of
+from bayesclick.results.prediction import BATCH_RESULTS, scene_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -43,7 +43,7 @@ def click_weights(post: "Posterior", log: Any, *, clip: float | None = 20.0) -> 
     -------
     The columns `page, query, doc, rank, click, propensity, weight, clipped`.
     """
-    if post.model.coupling not in CLICK_MODELS:
+    if not post.model.of_pages:
         raise DataError(f"{post.model!r} has no propensities. Fit a click model, such as PBM.")
     if clip is not None and not clip >= 1:
         raise DataError(f"clip= is the largest weight, so it must be 1 or more, not {clip}.")

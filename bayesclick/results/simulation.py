@@ -17,7 +17,7 @@ from bayesclick.inference.program import Program
 from bayesclick.inference.terms import Head
 from bayesclick.results import logs
 from bayesclick.results.draws import whole_number
-from bayesclick.results.prediction import BATCH_RESULTS, CLICK_MODELS, chances_in, scene_of
+from bayesclick.results.prediction import BATCH_RESULTS, chances_in, scene_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -45,7 +45,7 @@ def simulate(
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     fit, rankings = post.state, logs.whole(post.model, rankings)
     logs.refuse_rates(fit.model, rankings, "simulate")
-    if hidden and fit.model.coupling not in CLICK_MODELS:
+    if hidden and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")
     scene = scene_of(fit, rankings, logged=False)
     if fit.model.averaged and not joint:  # its results are independent, but not linear in a score

@@ -19,7 +19,7 @@ from bayesclick.results import labels as tables
 from bayesclick.results import logs
 from bayesclick.results.draws import whole_number
 from bayesclick.results.posterior import Posterior
-from bayesclick.results.prediction import BATCH_RESULTS, CLICK_MODELS
+from bayesclick.results.prediction import BATCH_RESULTS
 from bayesclick.results.simulation import (
     generator_from,
     visit,
@@ -218,5 +218,5 @@ def _check_model(model: object) -> None:
         raise DataError(
             f"Expected a model, such as bc.DBN(), not {model!r}. For a fit, use from_posterior."
         )
-    if model.coupling not in CLICK_MODELS:
+    if not model.of_pages:
         raise DataError(f"A Simulator needs a click model, not {model!r}.")
