@@ -13,18 +13,20 @@ from bayesclick.inference.evidence import Curvature, Pairs, widened
 from bayesclick.inference.guide import Guide
 from bayesclick.inference.lessons import settle_with_parts
 from bayesclick.inference.newton import System
+from bayesclick.inference.objective import Quadratic
 from bayesclick.inference.popularity import recounted
 from bayesclick.inference.program import Program
 from bayesclick.inference.rank_effects import UsualRanks, ranker_slope
-from bayesclick.inference.settle import MOST_PASSES, Quadratic, Settled, Settler
+from bayesclick.inference.settle import MOST_PASSES, Settled, Settler
 from bayesclick.inference.sweep import Sweep
 from bayesclick.inference.team import Team
 from bayesclick.inference.terms import USUAL_RANK, Feature
-from bayesclick.inference.unknowns import Unknowns
+from bayesclick.inference.unknowns import Precisions, Unknowns
 from bayesclick.inference.work import Work
 
 _ALWAYS_WHOLE = 200_000  # up to this many known pairs, every update moves them all
-_WARM_UP_FROM, _WARM_UP_SHARE = 60_000, 12  # a first chunk this large starts from a sample's fit
+_LARGE_PAGES, _LARGE_RESULTS = 60_000, 600_000  # a first chunk with either starts from a sample
+_WARM_UP_SHARE = 12
 _WARM_UP_RUN = 48  # a query's pages are sampled about this many at a time, so few pairs take part
 
 
@@ -57,28 +59,55 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
     if not whole:
         old = _with_other_queries(stored, before, Belief(guide, old_pairs), team)
 
-    start, earlier, placed = guide, old_pairs, pairs
-    if not len(before.weights) and pages >= _WARM_UP_FROM and work.passes > 1 and not guide.parts:
-        start = _warmed_up(guide, model, rows, work, rng)
-        earlier = start.settled
-        placed = replace(earlier.including(pairs.keys), counts=pairs.counts, traits=pairs.traits)
-    point = np.r_[Belief(start, placed).totals.ravel(), start.mean]
-    precisions = start.precisions | guide.precisions
-    precisions |= {table: start.precisions[table] for table in unknowns.learned}
+    large = pages >= _LARGE_PAGES or arriving >= _LARGE_RESULTS
+    large = large and work.passes > 1 and not guide.parts
+    start = (
+        _warmed_up(guide, model, rows, work, rng) if large and not len(before.weights) else guide
+    )
+    warm = large and (start is not guide or keep * guide.exposed >= arriving / 2)
 
     usable, left_out = model.usable(rows)
-    kind = DenseSweep if model.coupling == "dense" else Sweep
-    settler = Settler(
-        kind(model, usable, unknowns, rng, work.device), old, whole, warm=start is not guide
+    sweep = (DenseSweep if model.coupling == "dense" else Sweep)(
+        model, usable, unknowns, rng, work.device
     )
-    exposure = team.sum(settler.sweep.exposure())
+    settler, exposure = Settler(sweep, old, whole, warm), team.sum(sweep.exposure())
+    earlier = old_pairs if start is guide else start.settled
+    point, precisions = _starting_point(guide, start, unknowns)
     state = settler.first_state(point, precisions, shown, exposure[1], earlier)
     settled, settler = settle_with_parts(settler, state, usable, work, rng)
 
+    guide = replace(
+        guide,
+        exposure=keep * guide.exposure + exposure,
+        exposed=float(keep * guide.exposed + arriving),
+        pending=0 if whole else pending,
+    )
+    guide = _learned(guide, settler.unknowns, stored, settled, whole)
+    return Absorbed(guide, settled.elbo, settled.converged, left_out)
+
+
+def _starting_point(
+    guide: Guide, start: Guide, unknowns: Unknowns
+) -> tuple[np.ndarray, Precisions]:
+    """The means and learned scales of `start`, which is `guide` or a rough fit from it."""
+    pairs = unknowns.pairs
+    if start is not guide:
+        pairs = replace(
+            start.settled.including(pairs.keys), counts=pairs.counts, traits=pairs.traits
+        )
+    learned = {table: start.precisions[table] for table in unknowns.learned}
+    point = np.r_[Belief(start, pairs).totals.ravel(), start.mean]
+    return point, start.precisions | guide.precisions | learned
+
+
+def _learned(
+    guide: Guide, unknowns: Unknowns, stored: Quadratic, settled: Settled, whole: bool
+) -> Guide:
+    """The guide with the chunk's evidence added, and the weights where they settled."""
     pairs, slope, curvature = _evidence(unknowns, stored, settled)
     guide = replace(
         guide,
-        parts=settler.unknowns.parts,
+        parts=unknowns.parts,
         precisions=settled.state.precisions,
         mean=unknowns.split(settled.state.point)[1].copy(),
         variance=settled.system.variance,
@@ -86,15 +115,11 @@ def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1
         root=settled.system.root,
         slope=slope,
         curvature=curvature,
-        exposure=keep * guide.exposure + exposure,
-        exposed=float(keep * guide.exposed + arriving),
     )
-    if whole:
-        nothing, usual = pairs.take(np.arange(0)), UsualRanks.of(pairs, team)
-        guide = replace(guide, settled=pairs, recent=nothing, usual_ranks=usual, pending=0)
-    else:
-        guide = replace(guide, recent=guide.recent.overridden_by(pairs), pending=pending)
-    return Absorbed(guide, settled.elbo, settled.converged, left_out)
+    if not whole:
+        return replace(guide, recent=guide.recent.overridden_by(pairs))
+    usual = UsualRanks.of(pairs, unknowns.team)
+    return replace(guide, settled=pairs, recent=pairs.take(np.arange(0)), usual_ranks=usual)
 
 
 def _warmed_up(

@@ -49,7 +49,8 @@ class Settler(Objective):
 
     def __init__(self, sweep: Any, old: Quadratic, learn_scales: bool, warm: bool = False) -> None:
         super().__init__(sweep, old)
-        self.learned, self.warm = self.unknowns.learned if learn_scales else (), warm
+        self.learned = self.unknowns.learned if learn_scales else ()
+        self.warm = warm and bool(self.unknowns.local_heads)
 
     def run(
         self, state: State, passes: int, tolerance: float, tick: Callable[[], object]

@@ -14,9 +14,10 @@ from torch import Tensor
 from bayesclick.data.rows import Rows
 from bayesclick.inference.contexts import Layout
 from bayesclick.inference.derivatives import Block, Derivatives, differentiate
-from bayesclick.inference.evidence import Curvature, scale_rows
+from bayesclick.inference.evidence import Curvature
 from bayesclick.inference.program import Program
 from bayesclick.inference.unknowns import Unknowns
+from bayesclick.inference.weights import weighted_square
 
 NUDGE = 0.02  # a finite difference in a score: well above float32's noise, and short of any bend
 
@@ -195,7 +196,7 @@ class Sweep:
                 before = cross[self.local[k]]
                 cross[self.local[k]] = before + part if before.nnz else part
             if k in self.designs and k == j:
-                shared = shared + design.T @ scale_rows(design, values)
+                shared = shared + weighted_square(design, values)
             elif k in self.designs:
                 shape = self.designs[k].shape[0], design.shape[0]
                 part = self.designs[k].T @ (

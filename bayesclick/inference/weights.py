@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import combinations_with_replacement
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from bayesclick.data.rows import Rows
+from bayesclick.inference.evidence import scale_rows
 from bayesclick.inference.keys import last_click_ranks
 from bayesclick.inference.terms import Column, Head, Term
 
@@ -130,3 +132,18 @@ class Weights:
             for term in head.direct_terms:
                 total[:, self.find(head.table(term), term.levels(rows))] += sums(term)
         return total
+
+
+def weighted_square(design: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
+    """`design.T @ diag(values) @ design`, for a matrix from `Weights.design`."""
+    count, size = design.shape
+    if size**2 > 4 * count:
+        return design.T @ scale_rows(design, values)
+    # Every row has one entry a term, so each two terms make a histogram, which is far quicker.
+    numbers, multipliers = (x.reshape(count, -1).T for x in (design.indices, design.data))
+    total = np.zeros((size, size))
+    for a, b in combinations_with_replacement(range(len(numbers)), 2):
+        cells = values * multipliers[a] * multipliers[b], (numbers[a], numbers[b])
+        part = sparse.coo_array(cells, total.shape).toarray()
+        total += part if a == b else part + part.T
+    return sparse.csr_array(total)

@@ -23,7 +23,7 @@ def chunks():
 models = {"gcm": bc.GCM(doc=["brand", "doc"], user="hour"), "dbn": bc.DBN(), "pbm": bc.PBM()}
 post = models["dbn"].fit(chunks(), distributed=True, checkpoint=folder / "checkpoint")
 results = {"resumed": post} | {k: m.fit(chunks(), distributed=True) for k, m in models.items()}
-loop._WARM_UP_FROM = 1000
+loop._LARGE_PAGES = 1000
 results["pbm"] = models["pbm"].fit(chunks(), distributed=True)
 one_query = pd.read_parquet(folder / "0.parquet").query("query == 0")
 results["lopsided"] = results["pbm"].update(one_query, distributed=True)

@@ -25,7 +25,7 @@ def three_cores():
 @pytest.mark.parametrize("name", ["PBM", "UBM", "Cascade", "CCM", "DBN", "GCM"])
 def test_three_threads_match_one(name, monkeypatch, three_cores):
     monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
-    monkeypatch.setattr(loop, "_WARM_UP_FROM", 3000)
+    monkeypatch.setattr(loop, "_LARGE_PAGES", 3000)
     log = known("DBN", 9000)[0].assign(brand=lambda x: x["doc"] % 7)
     first, second, test = log[:24_000], log[24_000:42_000], log[42_000:]
     model = bc.GCM(doc="brand") if name == "GCM" else getattr(bc, name)()
@@ -44,7 +44,7 @@ def test_three_threads_match_one(name, monkeypatch, three_cores):
 
 @pytest.mark.parametrize("name", ["PBM", "DBN", "GCM"])
 def test_a_thread_may_have_no_query(name, monkeypatch, three_cores):
-    monkeypatch.setattr(loop, "_WARM_UP_FROM", 500)
+    monkeypatch.setattr(loop, "_LARGE_PAGES", 500)
     log = known("DBN", 1000, queries=1)[0]
     alone = getattr(bc, name)().fit(log)
     monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 100)

@@ -129,7 +129,7 @@ def test_one_look_is_close_and_says_that_it_is_rough(name):
 def test_a_warm_start_from_a_sample_changes_nothing(monkeypatch):
     log = known("CCM", 6000)[0]
     expected = bc.CCM().fit(log).predict(log)
-    monkeypatch.setattr(loop, "_WARM_UP_FROM", 1000)
+    monkeypatch.setattr(loop, "_LARGE_PAGES", 1000)
     np.testing.assert_allclose(bc.CCM().fit(log).predict(log), expected, atol=0.01)
 
 
