@@ -16,14 +16,15 @@ def main(name, train, test, target=None):
     model, ticks, evaluate = getattr(bc, name)(), [], Settler.evaluate
 
     def noting(settler, *arguments):
-        ticks.append((id(settler), time.perf_counter()))
+        if settler.team.rank == 0:
+            ticks.append((settler.warm, time.perf_counter()))
         return evaluate(settler, *arguments)
 
     Settler.evaluate = noting
     train, test = pd.read_parquet(train), pd.read_parquet(test)
     post, seconds = timed(model.fit, train, progress=False)
     # A pass is from one evaluation on the whole log to the next: derivatives, cross terms and step.
-    whole = [moment for settler, moment in ticks if settler == ticks[-1][0]]
+    whole = [moment for warm, moment in ticks if warm == ticks[-1][0]]
     figures = {"seconds": seconds, "pass": np.diff(whole).mean(), "passes": len(whole)}
     figures["held_out"] = post.score(test)["log_likelihood"]
     for passes in (

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -81,22 +82,24 @@ def updates(_):
 
 
 def shards(scratch):
-    """One process on one core, and two under torchrun: 2M pages from Parquet."""
+    """One process on one core, and two under torchrun: 2M pages, from memory and from Parquet."""
     write_parts(scratch / "log", 4, 20_000)
-    header("Model", "One, s", "Two, s", "Ratio", "Held-out: one, two")
-    for name in ("DBN", "GCM"):
-        job = ["--fit", name, str(scratch / "log"), str(scratch / "log.parquet")]
+    header("Model", "From", "One, s", "Two, s", "Ratio", "Held-out: one, two")
+    for name, source in product(("DBN", "GCM"), ("DataFrame", "Parquet")):
+        job = ["--fit", name, str(scratch / "log"), str(scratch / "log.parquet"), source]
         one = measure(sys.executable, __file__, 1, *job)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         done = subprocess.run([*torchrun, __file__, *job], capture_output=True, check=True)
         two = json.loads(done.stdout.splitlines()[-1])
         seconds = one["seconds"], two["seconds"], one["seconds"] / two["seconds"]
-        row(name, *(f"{x:.2f}" for x in seconds), f"{one['score']:.5f}, {two['score']:.5f}")
+        scores = f"{one['score']:.5f}, {two['score']:.5f}"
+        row(name, source, *(f"{x:.2f}" for x in seconds), scores)
 
 
-def fit_and_report(name, path, test=None):
+def fit_and_report(name, path, test=None, source="Parquet"):
     model = bc.GCM(doc="brand") if name == "GCM" else getattr(bc, name)()
-    post, seconds = timed(model.fit, path, distributed="RANK" in os.environ, progress=False)
+    log = path if source == "Parquet" else pd.read_parquet(path)
+    post, seconds = timed(model.fit, log, distributed="RANK" in os.environ, progress=False)
     if os.environ.get("RANK", "0") == "0":
         with tempfile.TemporaryDirectory() as folder:
             post.save(saved := Path(folder) / "saved")

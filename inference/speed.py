@@ -52,7 +52,7 @@ def both(ours, theirs, name, form):
 def simulated(options):
     header(
         *("Log", "Model", "Cores", "Pass, s", "Ratio", "To CLAX's best, s", "Ratio"),
-        *("Converged, s", "Held-out", "Peak MiB", "CLAX compiles, s"),
+        *("Converged, s", "Held-out", "Peak MiB", "CLAX compiles, encodes, s"),
     )
     with tempfile.TemporaryDirectory() as scratch:
         for kind, model, cores in product(options.logs, options.models, options.cores):
@@ -66,7 +66,10 @@ def simulated(options):
                 f"{theirs['pass'] / ours['pass']:.1f}",
                 *(both(ours, theirs, "reach", ".1f"), f"{theirs['reach'] / ours['reach']:.1f}"),
                 *(f"{ours['seconds']:.1f}", both(ours, theirs, "held_out", ".4f")),
-                *(both(ours, theirs, "mib", "d"), f"{theirs['compile']:.1f}"),
+                *(
+                    both(ours, theirs, "mib", "d"),
+                    f"{theirs['compile']:.1f}, {theirs['encode']:.1f}",
+                ),
             )
 
 

@@ -83,7 +83,7 @@ def log_likelihood(model: Program, batch: Batch, drawn: dict[str, Drawn]) -> Ten
 
     def reuse(chance: Tensor) -> Tensor:
         name = next((name for name, tensor in given.items() if tensor is chance), None)
-        return chance if name is None else drawn[name].use()
+        return drawn[name].use() if name and model.coupling == "page" else chance
 
     sites = run(model, batch.pages, lambda head, _: given[head.name], reuse).values()
     by_page = reduce(add, (site.distribution.log_prob(site.value) for site in sites))

@@ -9,6 +9,8 @@ import pandas as pd
 from bayesclick.data.numbering import distinct, representatives, run_starts
 from bayesclick.data.rows import Rows
 
+_SHALLOW = 256  # ranks below this are their own digits
+
 
 def last_click_ranks(rows: Rows) -> np.ndarray:
     """For each result, the rank of the last click above it, or 0."""
@@ -39,7 +41,7 @@ class Keys:
         self.digits: dict[str, np.ndarray] = {}
         for name in ranks:
             column = rows.columns[name] if name in rows.columns else last_click_ranks(rows)
-            if rows.deepest < 256:
+            if rows.deepest < _SHALLOW:
                 self.digits[name], places = np.arange(rows.deepest + 1, dtype=np.int32), column
             else:
                 self.digits[name], places = distinct(column)
@@ -54,7 +56,8 @@ class Keys:
         columns = {}
         for name, values in reversed(self.digits.items()):
             whole = keys // len(values)  # several times as fast as `divmod`
-            keys, columns[name] = whole, values.take(keys - whole * len(values))
+            keys, places = whole, keys - whole * len(values)
+            columns[name] = places if self.rows.deepest < _SHALLOW else values.take(places)
         if self.example is None:
             columns |= dict.fromkeys(self.named, keys)
         else:

@@ -36,7 +36,7 @@ class Program(ABC):
     coupling
         How the results of a page depend on one another, which decides how curvature is found.
         "page": a page's likelihood is linear in each result's chances, as a chain's is.
-        "counts": independent given the last click, and `log_prob` takes counts.
+        "counts": as "page", and independent given the last click, so alike results are counted.
         "rows": independent.
         "dense": in any way, through few weights.
     averaged
