@@ -31,7 +31,8 @@ def load(path: str) -> "bc.Posterior":
     _import_models()
     post = bc.load(path)
     if not isinstance(post.model, bc.ClickModel):
-        raise DataError(f"{path} holds {post.model!r}, not a click model. Use it from Python.")
+        kind = type(post.model).__name__
+        raise DataError(f"{path} holds the model {kind}, not a click model. Use it from Python.")
     return post
 
 

@@ -21,6 +21,7 @@ from bayesclick.data.source import CHUNK_ROWS, Scan
 from bayesclick.errors import DataError
 
 _NO_ROLES = dict.fromkeys(vars(Roles()))
+_HINTS = {"query": " Name yours with MF(keyword=...).", "doc": " Name yours with MF(ad=...)."}
 _TAKEN, _SUFFIX = (*RESERVED, "query", "doc"), " (field)"
 
 
@@ -127,7 +128,7 @@ class _Layout:
         played: dict[str, Any] = {}
         for role, wanted in self.roles.items():
             if role != "click" or find(wanted, list(columns)):
-                played[role] = _found(wanted, columns)
+                played[role] = _found(wanted, columns, _HINTS.get(role, ""))
         values = {name: _bare(columns.pop(name)) for name in dict.fromkeys(played.values())}
         frame = pd.DataFrame(values | {" page": np.arange(rows), " doc": 0})
         names: dict[str, Any] = _NO_ROLES | {"page": " page", "doc": " doc"} | played
@@ -171,9 +172,10 @@ class _Files(Tables):
         return columns
 
 
-def _found(wanted: str, columns: dict[str, Any]) -> str:
+def _found(wanted: str, columns: dict[str, Any], hint: str = "") -> str:
     if (name := find(wanted, list(columns))) is None:
-        raise DataError(f"There is no column {wanted!r}. The columns are: {listed(list(columns))}.")
+        known = listed(list(columns))
+        raise DataError(f"There is no column {wanted!r}. The columns are: {known}.{hint}")
     return name
 
 

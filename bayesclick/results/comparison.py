@@ -1,7 +1,8 @@
 """Which of several posteriors predicts best."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import tee
 from typing import Any, Literal
 
 import numpy as np
@@ -64,12 +65,15 @@ def compare(
     scorer = page_scores.held_out if method == "held_out" else page_scores.left_out
     parts: dict[Any, list[Scores]] = {name: [] for name in posteriors}
     known, seen, seed = Vocabulary(), [], whole_number("seed", seed, 0)
-    model = next(iter(posteriors.values())).model
-    for chunk in logs.clicked(model, log):
-        encoded = _encoded(posteriors, chunk)
+    # The model that keeps most of the log reads it: one of pages, or else one with pairs.
+    reader = min(posteriors.values(), key=lambda x: (x.model.coupling == "rows", not _has_pairs(x)))
+    model = reader.model
+    for chunk, copies in _readings(posteriors, reader, log):
+        encoded = _encoded(posteriors, copies)
         for name, rows in encoded.items():
-            parts[name].append(scorer(posteriors[name].state, rows, seed))
-        outcomes = rows.columns["click"]
+            found = scorer(posteriors[name].state, rows, seed)
+            parts[name].append(found if len(rows) == len(chunk) else _by_page(found, chunk))
+        outcomes = next(x for x in encoded.values() if len(x) == len(chunk)).columns["click"]
         known, codes = known.extend(chunk.query.values)
         seen.append({"query": codes[chunk.query.codes], "length": np.diff(chunk.starts)})
         seen[-1]["clicks"] = np.add.reduceat(outcomes, chunk.starts[:-1], 0, float)
@@ -94,19 +98,28 @@ def _check(posteriors: Any, method: str, baseline: bool) -> None:
         raise DataError(f"method must be 'held_out' or 'loo', not {method!r}.")
     if baseline and BASELINE in posteriors:
         raise DataError(f"The baseline is called {BASELINE!r}. Give your posterior another name.")
-    if len({type(post.model).chunks for post in posteriors.values()}) > 1:
-        raise DataError(
-            f"{list(posteriors)} do not all take the same kind of log, so they cannot be scored "
-            "on the same pages. Compare each kind apart."
-        )
 
 
-def _encoded(posteriors: Mapping[Any, Posterior], log: ClickLog) -> dict[Any, Rows]:
+def _readings(
+    posteriors: Mapping[Any, Posterior], reader: Posterior, source: Any
+) -> Iterator[tuple[ClickLog, Sequence[ClickLog]]]:
+    """Each chunk, and what each posterior is to read for it."""
+    if reader.model.coupling != "rows" or _has_pairs(reader):
+        return ((x, [x] * len(posteriors)) for x in logs.clicked(reader.model, source))
+    # CTR models alone: each keeps only its own fields, so each reads the source.
+    count = len(posteriors)
+    sources = tee(source, count) if isinstance(source, Iterator) else [source] * count
+    each = map(logs.clicked, (post.model for post in posteriors.values()), sources)
+    return ((copies[0], copies) for copies in zip(*each, strict=True))
+
+
+def _encoded(posteriors: Mapping[Any, Posterior], copies: Sequence[ClickLog]) -> dict[Any, Rows]:
     """The log as each posterior reads it. All must find the same outcomes there."""
     encoded, kinds = {}, set()
-    for name, post in posteriors.items():
+    for (name, post), log in zip(posteriors.items(), copies, strict=True):
         try:
-            rows = post.model.encode(post.state.encoder, log)[1].without("satisfied")
+            (own,) = post.model.chunks(log)
+            rows = post.model.encode(post.state.encoder, own)[1].without("satisfied")
             if "click" not in rows.columns:
                 raise DataError(post.model.no_outcome)
         except DataError as error:
@@ -119,6 +132,16 @@ def _encoded(posteriors: Mapping[Any, Posterior], log: ClickLog) -> dict[Any, Ro
             "be compared. Compare the `rmse` from each one's score."
         )
     return encoded
+
+
+def _has_pairs(post: Posterior) -> bool:
+    return any(head.local for head in post.state.guide.heads)
+
+
+def _by_page(scores: Scores, log: ClickLog) -> Scores:
+    """Sums over each page, for a model that scores the log's rows alone and in input order."""
+    pages = logs.page_of_rows(log)[logs.input_order(log)]
+    return {name: np.bincount(pages, values) for name, values in scores.items()}
 
 
 def _check_pages(posteriors: Mapping[Any, Posterior], pages: Scores, method: str) -> None:

@@ -287,5 +287,6 @@ class Posterior:
         storage.write(self.state, path)
 
     def __repr__(self) -> str:
-        title = f"Posterior of {self.model!r}: {self.state.pages:,} pages"
+        alone = self.model.coupling == "rows" and self.state.pages == self.state.impressions
+        title = f"Posterior of {self.model!r}: {self.state.pages:,} {'rows' if alone else 'pages'}"
         return "\n  ".join([title, *self.notes])

@@ -17,8 +17,7 @@ CELLS["ctr"] = CELLS["clicks"] / 50
 KINDS = {
     "factors": (bc.DBN(factors=2), TRAIN, TEST),
     "backbone": (bc.PBM(backbone=bc.CTR("fm", fields=["category", "price"])), TRAIN, TEST),
-    # On few pages its posterior is so wide that both averages are noisy.
-    "crf": (bc.CRF("quadratic", base="ctr"), PAGES[:-200], TEST),
+    "crf": (bc.CRF("quadratic", base="ctr"), TRAIN, TEST),
     "ctr": (bc.CTR("fm", fields=["device", "category"]), TRAIN, TEST),
     "binomial": (bc.MF(likelihood="binomial"), CELLS[:140], CELLS[140:]),
     "gaussian": (bc.MF(likelihood="gaussian"), CELLS[:140], CELLS[140:]),
@@ -57,10 +56,31 @@ def test_a_backbone_ranks_and_simulates_unseen_documents_by_their_features():
     assert np.mean([x["attractiveness"] for x in worlds]) == pytest.approx(alone.mean(), abs=0.08)
 
 
+@pytest.mark.parametrize("kinds", [("ctr", "mf", "crf"), ("ctr", "mf")])
+def test_every_model_of_single_clicks_is_compared_on_a_click_log(kinds):
+    mf = bc.MF(0).fit(bc.ClickLog(TRAIN.drop(columns="ctr")))
+    posts = {kind: mf if kind == "mf" else fitted(kind) for kind in kinds}
+    test = TEST.sample(frac=1, random_state=0)
+    table = bc.compare(posts, bc.ClickLog(test), baseline=True)
+    for kind, post in posts.items():
+        expected = post.score(bc.ClickLog(test))["log_likelihood"]
+        assert table["log_likelihood"][kind] == pytest.approx(expected, abs=0.01)
+    in_order = bc.compare(posts, bc.ClickLog(TEST), baseline=True)
+    np.testing.assert_allclose(table["se"], in_order["se"], rtol=0.05)
+
+
+def test_ctr_models_with_different_fields_are_compared():
+    posts = {"ctr": fitted("ctr"), "lr": bc.CTR("lr", fields=["rank"]).fit(TRAIN)}
+    for source in (TEST, iter([TEST[:50], TEST[50:]])):
+        found = bc.compare(posts, source)["log_likelihood"]
+        for name, post in posts.items():
+            assert found[name] == pytest.approx(post.score(TEST)["log_likelihood"], abs=0.002)
+
+
 def test_different_outcomes_are_not_compared_and_rates_are_not_clicks():
     with pytest.raises(bc.DataError, match="same outcome"):
         bc.compare({kind: fitted(kind) for kind in ("binomial", "gaussian")}, CELLS)
-    with pytest.raises(bc.DataError, match="same kind of log"):
+    with pytest.raises(bc.DataError, match="same outcome"):
         bc.compare({kind: fitted(kind) for kind in ("factors", "gaussian")}, TEST)
     for job in ("simulate", "check", "calibration", "perplexity_by_rank"):
         with pytest.raises(bc.DataError, match="single clicks"):
