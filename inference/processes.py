@@ -7,7 +7,7 @@ import sys
 import time
 
 
-def measure(python, script, cores, *arguments):
+def measure(python, script, cores, *arguments, timeout=None):
     """What `script` reports as JSON on its last line, when confined to the first `cores` cores."""
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     done = subprocess.run(
@@ -16,6 +16,7 @@ def measure(python, script, cores, *arguments):
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
         capture_output=True,
         text=True,
+        timeout=timeout,
     )
     if done.returncode:
         sys.exit(done.stderr[-3000:])

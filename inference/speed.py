@@ -7,8 +7,10 @@ a folder for each real log, with train.parquet and test.parquet.
 """
 
 import argparse
+import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -18,6 +20,7 @@ from simulated import simulate
 
 HERE = Path(__file__).parent
 OURS, THEIRS = HERE / "our_side.py", HERE / "clax_side.py"
+PATIENCE = 300  # seconds
 LOGS = {
     "10k": {"pages": 1_000_000, "queries": 500},
     "1M": {"pages": 1_000_000, "queries": 50_000},
@@ -42,7 +45,11 @@ def write_log(scratch, model, kind):
 
 @cache
 def peer(python, cores, mode, model, files):
-    return measure(python, THEIRS, cores, mode, model, *files)
+    """CLAX's figures; all NaN if it gives none in time, as with a chain of 100 ranks."""
+    try:
+        return measure(python, THEIRS, cores, mode, model, *files, timeout=PATIENCE)
+    except subprocess.TimeoutExpired:
+        return defaultdict(lambda: float("nan"))
 
 
 def both(ours, theirs, name, form):
@@ -67,7 +74,7 @@ def simulated(options):
                 *(both(ours, theirs, "reach", ".1f"), f"{theirs['reach'] / ours['reach']:.1f}"),
                 *(f"{ours['seconds']:.1f}", both(ours, theirs, "held_out", ".4f")),
                 *(
-                    both(ours, theirs, "mib", "d"),
+                    both(ours, theirs, "mib", ".0f"),
                     f"{theirs['compile']:.1f}, {theirs['encode']:.1f}",
                 ),
             )
@@ -78,13 +85,13 @@ def real(options):
     logs = sorted(path.parent for path in options.data.glob("*/train.parquet"))
     for folder, model, cores in product(logs, options.models, options.cores):
         files = folder / "train.parquet", folder / "test.parquet"
-        theirs = dict(peer(options.clax, cores, "default", model.replace("GCM", "DBN"), files))
+        theirs = peer(options.clax, cores, "default", model.replace("GCM", "DBN"), files).copy()
         ours = measure(sys.executable, OURS, cores, model, *files)
         theirs["seconds"] += theirs["encode"]
         row(
             *(folder.name, model, cores, both(ours, theirs, "seconds", ".2f")),
             f"{theirs['seconds'] / ours['seconds']:.0f}",
-            *(both(ours, theirs, "held_out", ".4f"), both(ours, theirs, "mib", "d")),
+            *(both(ours, theirs, "held_out", ".4f"), both(ours, theirs, "mib", ".0f")),
         )
 
 

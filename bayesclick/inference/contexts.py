@@ -6,6 +6,7 @@ A score and its link are computed once a context, and not once an impression.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,15 @@ from bayesclick.data.pages import Pages, batches
 from bayesclick.data.rows import Rows
 from bayesclick.inference.keys import Keys
 from bayesclick.inference.program import Program
-from bayesclick.inference.quadrature import Rule, page_order, wide_first
+from bayesclick.inference.quadrature import Kind, Rule, page_order, wide_first
 from bayesclick.inference.terms import Head
 
-# Results a batch. The least is worth the calls, and the most stays in cache, or fills a GPU.
-BATCH_RESULTS = {"cpu": (81_920, 245_760), "cuda": (5_000_000, 5_000_000)}
-_BATCHES = 12  # wanted in between, so that each can have the rule that suits it
+_RULE_RESULTS = 81_920  # results that get one rule between them
+# Results times draws in a batch: what keeps threads out of Python, and what fills a GPU.
+BATCH_VALUES = {"cpu": 750_000, "cuda": 15_000_000}
+_DEEP = 150  # each rank is a step of its own, which needs enough pages to be worth a call
+
+_Run = tuple[np.ndarray, int, Kind]  # pages, their depth, and the rule that they need
 
 
 class Reach(NamedTuple):
@@ -72,17 +76,13 @@ class Layout:
         device: torch.device,
     ) -> None:
         self.coupling, self.device, self.repeats = model.coupling, device, None
-        size = int(np.clip(rows.starts[-1] // _BATCHES, *BATCH_RESULTS[device.type]))
         if self.coupling == "counts":
             rows, self.repeats = Keys(rows, {"pair", "rank"}.union(*map(_reads, heads))).merged()
         elif self.coupling == "rows":
             rows = replace(rows, starts=np.arange(rows.starts[-1] + 1))
         self.rows = rows
-        self.batches = list(
-            self._of_pages(shown, size)
-            if self.coupling == "page"
-            else self._of_results(shown, size // 2)
-        )
+        runs = self._of_pages(shown) if self.coupling == "page" else self._of_results(shown)
+        self.batches = list(self._batches(runs))
         self.contexts: dict[str, Rows] = {}
         keys, alike = cache(partial(Keys, rows)), {}
         for head in heads:
@@ -93,20 +93,29 @@ class Layout:
             for batch, reach in zip(self.batches, reaches, strict=True):
                 batch.reach[head.name] = reach
 
-    def _of_pages(self, shown: np.ndarray, size: int) -> Iterator[Batch]:
-        for pages in batches(self.rows, size, device=self.device, key=page_order(self.rows, shown)):
+    def _of_pages(self, shown: np.ndarray) -> Iterator[_Run]:
+        for pages in batches(self.rows, _RULE_RESULTS, key=page_order(self.rows, shown)):
             some = Pages(self.rows, pages.which[::13])
             pairs = some.column("pair") if some.mask is None else some.column("pair")[some.mask]
-            yield Batch(pages, Rule.for_results(shown.take(pairs), self.device, True), None, {})
+            yield pages.which, pages.depth, Kind.for_results(shown.take(pairs), can_deal=True)
 
-    def _of_results(self, shown: np.ndarray, size: int) -> Iterator[Batch]:
+    def _of_results(self, shown: np.ndarray) -> Iterator[_Run]:
         shown = shown.take(self.rows.columns["pair"])
         order = np.arange(len(shown)) if self.repeats is None else wide_first(shown)
-        for start in range(0, len(order), size):
-            which = order[start : start + size]
-            rule = Rule.for_results(shown.take(which[::13]), self.device)
-            repeats = None if self.repeats is None else self._tensor(self.repeats.take(which))
-            yield Batch(Pages(self.rows, which, device=self.device), rule, repeats, {})
+        for start in range(0, len(order), _RULE_RESULTS // 2):
+            which = order[start : start + _RULE_RESULTS // 2]
+            yield which, 1, Kind.for_results(shown.take(which[::13]))
+
+    def _batches(self, runs: Iterator[_Run]) -> Iterator[Batch]:
+        """Runs of one depth and rule are joined, and cut to size."""
+        values = BATCH_VALUES[self.device.type] // (1 if self.coupling == "page" else 2)
+        for (depth, kind), alike in groupby(runs, lambda run: run[1:]):
+            pages = np.concatenate([run[0] for run in alike])
+            count = min(-(-len(pages) * min(depth, _DEEP) * kind.value // values), len(pages))
+            for which in np.array_split(pages, count):
+                repeats = None if self.repeats is None else self._tensor(self.repeats.take(which))
+                batch = Pages(self.rows, which, device=self.device)
+                yield Batch(batch, kind.rule(self.device), repeats, {})
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)

@@ -1,5 +1,7 @@
 """The few draws at which a pass evaluates the likelihood."""
 
+from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,18 +24,28 @@ class Rule(NamedTuple):
     shares: Tensor
     dealt: bool
 
-    @classmethod
-    def for_results(cls, shown: np.ndarray, device: torch.device, can_deal: bool = False) -> "Rule":
-        """The cheapest rule that will do for results whose pairs have been `shown` so often.
 
-        That is an antithetic pair of draws. Wide posteriors get the mean as a third, since two miss
-        the tail that rare clicks come from. Narrow ones have pages enough to share the pair.
-        """
-        dealt = can_deal and bool((shown < _THICK).mean() < 0.1)
-        nodes, shares = np.polynomial.hermite_e.hermegauss(2 + int((shown < _THIN).mean() > 0.25))
-        parts = nodes[:, None], shares / (shares[0] if dealt else shares.sum())
-        rule = (torch.tensor(x, dtype=torch.float32, device=device) for x in parts)
-        return cls(next(rule), next(rule), dealt)
+class Kind(Enum):
+    """Which rule to use. Its value is how many draws a page meets.
+
+    An antithetic pair of draws usually does. Wide posteriors get the mean as a third, since two
+    miss the tail that rare clicks come from. Narrow ones have pages enough to share the pair.
+    """
+
+    DEALT, PAIR, WITH_MEAN = 1, 2, 3
+
+    @classmethod
+    def for_results(cls, shown: np.ndarray, can_deal: bool = False) -> "Kind":
+        """The cheapest that will do for results whose pairs have been `shown` so often."""
+        if can_deal and (shown < _THICK).mean() < 0.1:
+            return cls.DEALT
+        return cls.WITH_MEAN if (shown < _THIN).mean() > 0.25 else cls.PAIR
+
+    def rule(self, device: torch.device) -> Rule:
+        dealt = self is Kind.DEALT
+        nodes, shares = np.polynomial.hermite_e.hermegauss(max(self.value, 2))
+        tensor = partial(torch.tensor, dtype=torch.float32, device=device)
+        return Rule(tensor(nodes[:, None]), tensor(shares / shares[: self.value].sum()), dealt)
 
 
 def page_order(rows: Rows, shown: np.ndarray) -> np.ndarray:

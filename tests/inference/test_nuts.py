@@ -32,7 +32,7 @@ def test_draws_match_quadrature_where_the_gaussian_guide_cannot():
 def test_the_default_fit_agrees_with_nuts(name, tmp_path):
     log, model = known(name, 200, queries=4, length=3)[0], getattr(bc, name)()
     state = torch.get_rng_state()
-    exact = model.fit(log, method="nuts", draws=70, warmup=15)
+    exact = model.fit(log, method="nuts", draws=100, warmup=25)
     both = model.fit(log).relevance().merge(exact.relevance(), on="doc")
 
     assert torch.equal(state, torch.get_rng_state())

@@ -10,6 +10,7 @@ import torch
 from oracle import known
 
 import bayesclick as bc
+from bayesclick.data.encoder import Encoder
 from bayesclick.inference import fit, loop, shards
 from bayesclick.inference.threads import in_threads
 
@@ -70,3 +71,12 @@ def test_an_error_or_an_interrupt_stops_every_member(error):
     with pytest.raises(error):
         in_threads(job, 3)
     assert threading.active_count() == before
+
+
+def test_a_query_with_half_the_pages_gets_a_thread_to_itself():
+    log = known("PBM", 2000, queries=300)[0]
+    log = log.assign(query=log["query"].where(log["page"] % 2 == 0, 7))
+    rows = bc.PBM().encode(Encoder(), bc.ClickLog(log))[1]
+    owners = shards._balanced(rows, 2)
+    sizes = in_threads(lambda team: len(shards.own_pages(rows, team, owners)), 2)
+    assert sum(sizes) == 2000 and max(sizes) < 1030
