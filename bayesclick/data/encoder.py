@@ -69,11 +69,11 @@ class Encoder:
 
     def _pairs(self, log: ClickLog) -> tuple[np.ndarray, np.ndarray]:
         query, doc = np.repeat(log.query.codes, np.diff(log.starts)), log.doc.codes
-        owner = np.zeros(len(log.doc.values), query.dtype)
+        owner = np.full(len(log.doc.values), -1, query.dtype)
         owner[doc] = query
         if np.array_equal(owner.take(doc), query):  # the document alone names the pair
-            docs, pair = distinct(doc)
-            queries = owner[docs]
+            docs, places = np.flatnonzero(owner >= 0), (owner >= 0).cumsum(dtype=np.int32) - 1
+            queries, pair = owner[docs], places.take(doc)
         else:
             both, pair = distinct(query.astype(np.int64) * len(owner) + doc)
             queries, docs = np.divmod(both, len(owner))

@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 MOST_PASSES = 200
 TOLERANCE = 0.04  # the typical remaining step, in posterior standard deviations
 _STEP_LIMIT = 1.0  # no score moves further in one step
-_STALE = 0.15  # how far scores may drift before the cross terms are taken again
+# How far scores may drift before the cross terms are taken again. A warm start needs them less.
+_STALE, _STALE_IF_WARM = 0.15, 0.25
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
 _ELBO_NOISE = 1e-5  # quadrature makes the variances settle a little off the ELBO's own peak
 _PATIENCE, _STALL = 15, 1e-4  # after this many steps, the least that four must move the ELBO
@@ -103,8 +104,9 @@ class _Climb:
 
     def evaluate(self, last: bool) -> bool:
         """Make a pass. If the move overshot, go back part of the way and return False."""
+        drifted = self.drift > (_STALE_IF_WARM if self.settler.warm else _STALE)
         # A dense weight may multiply a large sum, so there a small drift says nothing.
-        self.stale = self.drift > _STALE or last or self.sweep.model.coupling == "dense"
+        self.stale = drifted or last or self.sweep.model.coupling == "dense"
         elbo, self.gradient, self.found = self.settler.evaluate(self.state, self.stale)
         if self.elbos and not last and self.retreats < _MOST_RETREATS:
             share = self._share_to_keep(elbo - min(self.elbos[-2:]) + _ELBO_NOISE * abs(elbo))

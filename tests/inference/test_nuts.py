@@ -30,7 +30,7 @@ def test_draws_match_quadrature_where_the_gaussian_guide_cannot():
 
 @pytest.mark.parametrize("name", ["PBM", "DBN"])
 def test_the_default_fit_agrees_with_nuts(name, tmp_path):
-    log, model = known(name, 200, queries=4, length=3)[0], getattr(bc, name)()
+    log, model = known(name, 600, queries=4, length=3)[0], getattr(bc, name)()
     state = torch.get_rng_state()
     exact = model.fit(log, method="nuts", draws=100, warmup=25)
     both = model.fit(log).relevance().merge(exact.relevance(), on="doc")
