@@ -52,7 +52,7 @@ def streaming(scratch):
     """A fit from a folder of Parquet files, with 20,000 queries of 20 documents."""
     write_parts(scratch / "log", 40, 20_000)
     header("Model", "Pages", "Pairs", "Seconds", "Peak MiB", "Bytes kept a pair")
-    for name in ("PBM", "DBN"):
+    for name in ("PBM", "DBN", "GCM"):
         for files in ("00[1-4].parquet", "*.parquet"):
             found = measure(sys.executable, __file__, 2, "--fit", name, scratch / "log" / files)
             sizes = f"{found['pages']:,}", f"{found['pairs']:,}", f"{found['seconds']:.1f}"

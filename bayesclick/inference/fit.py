@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
 
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
@@ -76,6 +77,7 @@ def learn(
         waiting.append(rows)
         del log, rows
         if sum(part.starts[-1] for part in waiting) >= _POOLED_RESULTS:
+            pa.default_memory_pool().release_unused()  # or what reading freed adds to the peak
             fit, waiting, keep = _take_in(fit, waiting, work, keep, valid), [], 1.0
             yield fit, count
     if waiting:
