@@ -12,8 +12,9 @@ from scipy import sparse
 
 from bayesclick.data.rows import Rows
 from bayesclick.inference.evidence import scale_rows
+from bayesclick.inference.objective import State
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
-from bayesclick.inference.settle import Settler, State
+from bayesclick.inference.settle import Settler
 from bayesclick.inference.terms import BIAS, PAIR, QUERY, Term
 
 LOG_NOISE = "log_noise"

@@ -10,9 +10,10 @@ from bayesclick.data.pages import Pages
 from bayesclick.data.rows import Rows
 from bayesclick.inference.head_start import head_start
 from bayesclick.inference.noise import EarlierRates
+from bayesclick.inference.objective import State
 from bayesclick.inference.parts import Examples, Lesson, Loss, Part
 from bayesclick.inference.primitives import compose, link, run
-from bayesclick.inference.settle import Settled, Settler, State
+from bayesclick.inference.settle import Settled, Settler
 from bayesclick.inference.terms import Head, Term
 from bayesclick.inference.work import Work
 

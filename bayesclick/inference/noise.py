@@ -11,7 +11,8 @@ from scipy import sparse
 
 from bayesclick.inference.evidence import Curvature
 from bayesclick.inference.head_start import LOG_NOISE, Noisy
-from bayesclick.inference.settle import Quadratic, Settled, Settler, State
+from bayesclick.inference.objective import Quadratic, State
+from bayesclick.inference.settle import Settled, Settler
 from bayesclick.inference.terms import BIAS
 from bayesclick.inference.unknowns import Unknowns, dot
 
