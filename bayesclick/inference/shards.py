@@ -6,7 +6,6 @@ from functools import reduce
 from operator import add
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from bayesclick.data.rows import Rows, queries_of
@@ -15,7 +14,7 @@ from bayesclick.inference.guide import Guide
 from bayesclick.inference.loop import Absorbed, absorb
 from bayesclick.inference.program import Program
 from bayesclick.inference.team import Team
-from bayesclick.inference.threads import in_threads
+from bayesclick.inference.threads import cores, in_threads
 from bayesclick.inference.work import Work
 
 _RESULTS_A_THREAD = 500_000
@@ -106,4 +105,4 @@ def _threads_for(guide: Guide, rows: Rows) -> int:
     results = int(rows.starts[-1])
     if len(guide.settled) > results:  # dividing the known pairs would take longer than the chunk
         return 1
-    return max(min(results // _RESULTS_A_THREAD, torch.get_num_threads(), _MOST_THREADS), 1)
+    return max(min(results // _RESULTS_A_THREAD, cores(), _MOST_THREADS), 1)

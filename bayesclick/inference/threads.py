@@ -18,6 +18,9 @@ from bayesclick.inference.team import Team
 
 T = TypeVar("T")
 
+# A thread's count also becomes torch's default for new threads, until it is put back.
+_DEFAULT_COUNT = threading.Lock()
+
 
 class _Table:
     """Where the threads meet."""
@@ -47,10 +50,15 @@ class Threads(Team):
         return self._table.seen
 
 
+def cores() -> int:
+    """How many cores this thread may have torch use."""
+    with _DEFAULT_COUNT:
+        return torch.get_num_threads()
+
+
 def in_threads(job: Callable[[Team], T], size: int) -> list[T]:
     """Each member's result, in order of rank. If one fails, all stop, and its error is raised."""
-    cores = torch.get_num_threads()
-    table, started = _Table(size), threading.Barrier(size + 1)
+    allowed, table, started = cores(), _Table(size), threading.Barrier(size + 1)
 
     def member(rank: int) -> T:
         torch.get_num_threads()  # a thread's first call takes the default, so it must come first
@@ -64,9 +72,10 @@ def in_threads(job: Callable[[Team], T], size: int) -> list[T]:
 
     with ThreadPoolExecutor(size) as pool:
         try:
-            members = [pool.submit(member, rank) for rank in range(size)]
-            started.wait()
-            torch.set_num_threads(cores)  # a member's count also became the default for new threads
+            with _DEFAULT_COUNT:
+                members = [pool.submit(member, rank) for rank in range(size)]
+                started.wait()
+                torch.set_num_threads(allowed)
             while wait(members, timeout=0.1).not_done:  # an endless wait can miss an interrupt
                 pass
         finally:  # an interrupt stops the members at their next sum

@@ -12,7 +12,7 @@ from oracle import known
 import bayesclick as bc
 from bayesclick.data.encoder import Encoder
 from bayesclick.inference import fit, loop, shards
-from bayesclick.inference.threads import in_threads
+from bayesclick.inference.threads import cores, in_threads
 
 
 @pytest.fixture
@@ -80,3 +80,25 @@ def test_a_query_with_half_the_pages_gets_a_thread_to_itself():
     owners = shards._balanced(rows, 2)
     sizes = in_threads(lambda team: len(shards.own_pages(rows, team, owners)), 2)
     assert sum(sizes) == 2000 and max(sizes) < 1030
+
+
+def test_teams_started_at_once_leave_each_others_count_alone(three_cores):
+    def caller(_):
+        in_threads(lambda team: None, 2)
+        return cores()
+
+    for _ in range(30):
+        with ThreadPoolExecutor(6) as callers:
+            assert set(callers.map(caller, range(6))) == {3}
+
+
+@pytest.mark.parametrize("name", ["UBM", "Cascade", "CCM", "DBN", "GCM"])
+@pytest.mark.parametrize("click", [0, 1])
+@pytest.mark.parametrize("pages", [1, 40])
+def test_a_log_treated_as_large_may_have_any_shape(name, click, pages, monkeypatch, three_cores):
+    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(loop, "_LARGE_PAGES", 1)
+    monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 1)
+    log = known("DBN", pages)[0].assign(click=click)
+    chances = getattr(bc, name)().fit(log).update(log).predict(log)[log["rank"] == 1]
+    assert (np.abs(chances - click) < 0.5).all()
