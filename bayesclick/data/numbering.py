@@ -1,5 +1,7 @@
 """Small NumPy tools for numbering and grouping."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
@@ -38,6 +40,14 @@ def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 def run_starts(ordered: np.ndarray) -> np.ndarray:
     """Where each run of equal values begins."""
     return np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)])
+
+
+def page_hashes(columns: Iterable[np.ndarray], starts: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each page, the same for pages that have the same rows in the same order."""
+    place = np.arange(starts[-1]) - np.repeat(starts[:-1], np.diff(starts))
+    table = pd.DataFrame(dict(enumerate([place, *columns])), copy=False)
+    by_row = pd.util.hash_pandas_object(table, index=False).to_numpy()
+    return np.add.reduceat(pd.util.hash_array(by_row), starts[:-1])
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:

@@ -101,7 +101,6 @@ def batches(
     rows: Rows,
     results: int,
     dtype: torch.dtype = torch.float32,
-    device: torch.device | str = "cpu",
     key: np.ndarray | None = None,
 ) -> Iterator[Pages]:
     """All pages, in batches of like length that hold about `results` results.
@@ -118,4 +117,4 @@ def batches(
         # Each rank is a step of its own, which needs enough pages to be worth a call.
         pages = max(results // depth, results // 40)
         for which in np.array_split(group, -(-len(group) // max(pages, 1))):
-            yield Pages(rows, which, dtype, device)
+            yield Pages(rows, which, dtype)

@@ -16,7 +16,7 @@ from torch import Tensor
 from bayesclick.data.numbering import distinct
 from bayesclick.data.pages import Pages, batches
 from bayesclick.data.rows import Rows
-from bayesclick.inference.keys import Keys
+from bayesclick.inference.keys import Keys, last_click_ranks
 from bayesclick.inference.program import Program
 from bayesclick.inference.quadrature import Kind, Rule, page_order, wide_first
 from bayesclick.inference.terms import Head
@@ -76,8 +76,11 @@ class Layout:
         device: torch.device,
     ) -> None:
         self.coupling, self.device, self.repeats = model.coupling, device, None
+        reads = {"pair", "rank"}.union(*map(_reads, heads))
+        if "last_click" in reads:
+            rows = rows.adding(last_click=last_click_ranks(rows))
         if self.coupling == "counts":
-            rows, self.repeats = Keys(rows, {"pair", "rank"}.union(*map(_reads, heads))).merged()
+            rows, self.repeats = Keys(rows, reads).merged()
         elif self.coupling == "rows":
             rows = replace(rows, starts=np.arange(rows.starts[-1] + 1))
         self.rows = rows

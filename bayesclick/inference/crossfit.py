@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayesclick.data.rows import Rows
-from bayesclick.inference.network import FittedNetwork, Network, under
-from bayesclick.inference.parts import Lesson, Part
+from bayesclick.inference.network import FittedNetwork, Network
+from bayesclick.inference.parts import Lesson, Part, under
 
 FOLDS = 3
 
@@ -22,7 +22,7 @@ class PairNetwork(Network):
     """A module's output for the features of a query and a document."""
 
     def part(self, arrays: dict[str, np.ndarray]) -> "CrossFitted":  # type: ignore[override]
-        members = [Network.part(self, under(arrays, f"{fold}/")) for fold in range(FOLDS)]
+        members = [Network.part(self, under(str(fold), arrays)) for fold in range(FOLDS)]
         return CrossFitted(tuple(members), arrays.get("keys", np.zeros(0, np.int64)))
 
 

@@ -40,7 +40,7 @@ class Keys:
         self.example = representatives(keys, size) if features else None
         self.digits: dict[str, np.ndarray] = {}
         for name in ranks:
-            column = rows.columns[name] if name in rows.columns else last_click_ranks(rows)
+            column = rows.columns[name]
             if rows.deepest < _SHALLOW:
                 self.digits[name], places = np.arange(rows.deepest + 1, dtype=np.int32), column
             else:

@@ -11,7 +11,7 @@ from torch import Generator, Tensor, nn
 from bayesclick.data.rows import Rows
 from bayesclick.errors import DataError
 from bayesclick.inference.descent import Course, Descent, Recipe, State
-from bayesclick.inference.parts import Examples, Lesson, Part, PartTerm
+from bayesclick.inference.parts import Examples, Lesson, Part, PartTerm, under
 from bayesclick.nn import grow, own
 
 _PREDICT_ROWS = 1024, 16_384  # the fewest at once, which fit the cache, and the most
@@ -37,7 +37,7 @@ class Network(PartTerm):
         network = FittedNetwork(self.fields, self.recipe)
         if not arrays:
             return network
-        codes, state, curvature = (under(arrays, k) for k in ("codes/", "state/", "curvature/"))
+        codes, state, curvature = (under(k, arrays) for k in ("codes", "state", "curvature"))
         network = replace(
             network,
             codes={name: codes[str(i)] for i, name in enumerate(self.fields) if str(i) in codes},
@@ -251,11 +251,6 @@ class FittedNetwork(Part):
             "spreads": self.spreads,
             "losses": self.losses,
         }
-
-
-def under(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
-    """The arrays whose names start with `prefix`, named without it."""
-    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
 
 def _split(lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:

@@ -83,3 +83,9 @@ class PartTerm(Term, ABC):
 
     def lookup(self, column: Column) -> Lookup:
         return column("row"), None
+
+
+def under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays whose names start with `prefix` and a slash, named without those."""
+    start = f"{prefix}/"
+    return {k.removeprefix(start): v for k, v in arrays.items() if k.startswith(start)}

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from bayesclick.data.rows import Rows
 from bayesclick.inference.evidence import scale_rows
-from bayesclick.inference.keys import last_click_ranks
 from bayesclick.inference.terms import Column, Head, Term
 
 T = TypeVar("T", np.ndarray, Tensor)
@@ -111,9 +110,6 @@ class Weights:
 
     def exposure(self, heads: Iterable[Head], rows: Rows, shown: np.ndarray | None) -> np.ndarray:
         """[2, weight]: each weight's multiplier, and its square, summed over all impressions."""
-        remembers = any("last_click" in term.reads for term in self.terms.values())
-        if remembers and "last_click" not in rows.columns:
-            rows = rows.adding(last_click=last_click_ranks(rows))
         total = np.zeros((2, len(self)))
         count = rows.starts[-1] if shown is None else shown.sum(dtype=float)
 

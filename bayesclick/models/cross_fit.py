@@ -7,10 +7,9 @@ to trust it too much, and do worse than it on any other pages.
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from bayesclick.data.log import ClickLog
-from bayesclick.data.numbering import ranges
+from bayesclick.data.numbering import page_hashes, ranges
 from bayesclick.data.rows import Rows, concatenate
 from bayesclick.errors import DataError
 from bayesclick.results.posterior import Posterior
@@ -45,9 +44,7 @@ def was_fitted_on(post: Posterior, log: ClickLog) -> bool:
 
 def _fingerprints(rows: Rows, names: list[str]) -> np.ndarray:
     lasting = rows.lasting()
-    table = pd.DataFrame({name: lasting[name] for name in names})
-    by_row = pd.util.hash_pandas_object(table, index=False).to_numpy()
-    return np.add.reduceat(by_row, rows.starts[:-1])
+    return page_hashes((lasting[name] for name in names), rows.starts)
 
 
 def cross_fitted(post: Posterior, log: ClickLog, seed: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from bayesclick.data.encoder import last_values
-from bayesclick.data.numbering import run_starts
+from bayesclick.data.numbering import page_hashes, run_starts
 from bayesclick.data.rows import Rows, concatenate, docs_of, pair_keys, queries_of
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError
@@ -251,10 +251,7 @@ def expected_clicks(
 
 def _distinct_pages(rows: Rows) -> tuple[Rows, np.ndarray]:
     """One page of each kind, and each page's kind. A busy query shows the same list many times."""
-    place = np.arange(rows.starts[-1]) - np.repeat(rows.starts[:-1], np.diff(rows.starts))
-    table = pd.DataFrame(dict(enumerate([place, *rows.columns.values()])), copy=False)
-    results = pd.util.hash_pandas_object(table, index=False).to_numpy()
-    hashes = np.add.reduceat(pd.util.hash_array(results), rows.starts[:-1])
+    hashes = page_hashes(rows.columns.values(), rows.starts)
     _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     return rows.take(firsts), kinds
 

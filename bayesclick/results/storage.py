@@ -23,7 +23,7 @@ from bayesclick.files import replacing
 from bayesclick.inference.evidence import Pairs
 from bayesclick.inference.fit import Fit
 from bayesclick.inference.guide import Guide, Samples
-from bayesclick.inference.parts import PartTerm
+from bayesclick.inference.parts import PartTerm, under
 from bayesclick.inference.program import Program
 from bayesclick.inference.rank_effects import UsualRanks
 from bayesclick.inference.weights import Weights
@@ -91,7 +91,7 @@ def unpack(
     described: dict[str, Any], arrays: Arrays, path: object, model: Program | None = None
 ) -> Fit:
     if model is None:
-        model = Program.described(described["model"], _under("model", arrays), path)
+        model = Program.described(described["model"], under("model", arrays), path)
     else:  # it has the user's own code; whatever a fit settled comes from the file
         model = model.with_fields_of(described["model"]["settings"])
         if json.loads(json.dumps(model.describe())) != described["model"]:
@@ -101,33 +101,33 @@ def unpack(
     if unknown := set(described["precisions"]) - {*terms, *declared}:
         raise DataError(f"{path} has weights that {model!r} no longer has: {sorted(unknown)}.")
     heads = tuple(declared[name] for name in described["heads"])
-    shared: dict[str, Any] = _under("shared", arrays)
+    shared: dict[str, Any] = under("shared", arrays)
     local = sum(head.local for head in heads)
     guide = Guide(
         heads,
         described["precisions"],
-        _unpack_pairs(_under("settled", arrays), local),
-        _unpack_pairs(_under("recent", arrays), local),
+        _unpack_pairs(under("settled", arrays), local),
+        _unpack_pairs(under("recent", arrays), local),
         Weights({table: terms[table] for table in described["tables"]}, shared["keys"]),
         parts={
-            t: term.part(_under(f"parts/{t}", arrays))
+            t: term.part(under(f"parts/{t}", arrays))
             for t, term in terms.items()
             if isinstance(term, PartTerm)
         },
         samples=described["nuts"]
-        and Samples(**_under("nuts", arrays), diagnostics=described["nuts"]),
-        curvature=_unpack_sparse(_under("curvature", shared)),
+        and Samples(**under("nuts", arrays), diagnostics=described["nuts"]),
+        curvature=_unpack_sparse(under("curvature", shared)),
         **{name: described[name] for name in _GUIDE_NUMBERS},
         **{name: shared[name] for name in _GUIDE_ARRAYS},
     )
     guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(*guide.anchor)
     encoder = Encoder(
-        {name: _unpack_ids(values) for name, values in _under("ids", arrays).items()},
+        {name: _unpack_ids(values) for name, values in under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
     )
     fields = {name: described[name] for name in _FIT_FIELDS}
     fields["elbo"] = tuple(fields["elbo"])
-    sample, backlog = (_under(name, arrays) for name in ("sample", "backlog"))
+    sample, backlog = (under(name, arrays) for name in ("sample", "backlog"))
     pages = Rows.from_lasting(sample), Rows.from_lasting(backlog) if backlog else None
     return Fit(model, encoder, guide, *pages, **fields)
 
@@ -163,12 +163,6 @@ def _checksum(text: str, arrays: Arrays) -> str:
     return str(code)
 
 
-def _under(prefix: str, arrays: Arrays) -> Arrays:
-    return {
-        k.removeprefix(f"{prefix}/"): v for k, v in arrays.items() if k.startswith(f"{prefix}/")
-    }
-
-
 def _pack_sparse(prefix: str, matrix: sparse.csr_array) -> Arrays:
     parts = {name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
     return {f"{prefix}/{name}": np.asarray(values) for name, values in parts.items()}
@@ -190,9 +184,9 @@ def _pack_pairs(prefix: str, pairs: Pairs) -> Arrays:
 
 
 def _unpack_pairs(arrays: Arrays, heads: int) -> Pairs:
-    cross = tuple(_unpack_sparse(_under(f"cross/{k}", arrays)) for k in range(heads))
+    cross = tuple(_unpack_sparse(under(f"cross/{k}", arrays)) for k in range(heads))
     return Pairs(
-        **{k: arrays[k] for k in _PAIR_ARRAYS}, cross=cross, traits=_under("traits", arrays)
+        **{k: arrays[k] for k in _PAIR_ARRAYS}, cross=cross, traits=under("traits", arrays)
     )
 
 
