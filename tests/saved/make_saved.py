@@ -1,4 +1,4 @@
-"""Writes one small posterior of each kind, with its predictions, for a new format version.
+"""Writes one small posterior of each kind, with its answers, for a new format version.
 
 python tests/saved/make_saved.py
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pins
 
 import bayesclick as bc
 from bayesclick.results.storage import FORMAT_VERSION
@@ -49,17 +50,31 @@ def main():
     }
     models |= {f"MF-{k}": bc.MF(1, likelihood=k) for k in ("binomial", "gaussian", "ordinal")}
 
-    FOLDER.mkdir()
-    expected = {}
-    for name, model in models.items():
-        table = {"MF": "cells", "CTR": "rows"}.get(name.partition("-")[0], "log")
-        options = {"method": "nuts", "draws": 10, "warmup": 10} if name == "NUTS" else {}
-        post = model.fit(tables[table], progress=False, **options)
-        post.save(FOLDER / f"{name}.bayesclick")
-        expected[name] = {"table": table, "first": post.predict(tables[table])[:8].tolist()}
+    # Too many results to be kept as pages, so that every update reads the stored sites.
+    large = pd.concat([log.assign(page=page + 120 * i) for i in range(220)], ignore_index=True)
+    large["click"] = rng.random(len(large)) < 0.05 + 0.6 * large["click"]
+    large["satisfied"] = large["click"] & (rng.random(len(large)) < 0.4)
+    models |= {"DBN-large": bc.DBN(), "GCM-large": bc.GCM(doc=["kind", "price"])}
+
+    FOLDER.mkdir(exist_ok=True)
     for name, table in tables.items():
         table.to_csv(FOLDER / f"{name}.csv", index=False)
-    (FOLDER / "predictions.json").write_text(json.dumps(expected, indent=1) + "\n")
+    expected = {}
+    for name, model in models.items():
+        path = FOLDER / f"{name}.bayesclick"
+        source = {"MF": "cells", "CTR": "rows"}.get(name.partition("-")[0], "log")
+        if not path.exists():
+            options = {"method": "nuts", "draws": 10, "warmup": 10} if name == "NUTS" else {}
+            training = large if name.endswith("-large") else tables[source]
+            model.fit(training, progress=False, **options).save(path)
+        post, table = bc.load(path), pd.read_csv(FOLDER / f"{source}.csv")
+        expected[name] = {
+            "table": source,
+            "opened": pins.answers(post, table),
+            "updated": pins.answers(pins.updated(post, table), table),
+        }
+    lines = (f"{json.dumps(name)}: {json.dumps(numbers)}" for name, numbers in expected.items())
+    (FOLDER / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,53 @@
-"""Posteriors saved by every format version still open, predict the same, and update."""
+"""Posteriors saved in every format version still open to the same numbers, and update."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pins
 import pytest
 
 import bayesclick as bc
 from bayesclick.results.storage import FORMAT_VERSION
 
 HERE = Path(__file__).parent
+FILES = sorted(HERE.glob("*/*.bayesclick"))
+every_file = pytest.mark.parametrize("path", FILES, ids=lambda x: f"{x.parent.name}/{x.stem}")
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("*/*.bayesclick")), ids=lambda path: path.stem)
-def test_a_saved_posterior_opens(path):
-    expected = json.loads(path.with_name("predictions.json").read_text())[path.stem]
-    post, table = bc.load(path), pd.read_csv(path.with_name(f"{expected['table']}.csv"))
-    np.testing.assert_allclose(post.predict(table)[:8], expected["first"], rtol=1e-5, atol=1e-9)
-    assert post.update(table, progress=False).state.pages == 2 * post.state.pages
+def opened(path):
+    expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
+    return bc.load(path), pd.read_csv(path.with_name(f"{expected['table']}.csv")), expected
 
 
-def test_every_version_has_its_files():
-    assert all((HERE / f"version-{n + 1}").is_dir() for n in range(FORMAT_VERSION))
+@every_file
+def test_a_saved_posterior_opens_to_the_same_means_and_intervals(path):
+    post, table, expected = opened(path)
+    found = pins.answers(post, table)
+    assert found.keys() == expected["opened"].keys()
+    for call, columns in expected["opened"].items():
+        for name, values in columns.items():
+            np.testing.assert_allclose(found[call][name], values, rtol=1e-5, atol=1e-8)
+
+
+@every_file
+def test_a_discounted_update_ends_where_it_did(path):
+    """An update is an optimisation, so it repeats only to within a share of a posterior sd."""
+    post, table, expected = opened(path)
+    later = pins.updated(post, table)
+    assert later.state.pages > post.state.pages
+    found = pins.answers(later, table)
+    np.testing.assert_allclose(
+        found["predict"]["mean"], expected["updated"]["predict"]["mean"], atol=0.01
+    )
+    for call in expected["updated"].keys() - {"predict"}:
+        then = expected["updated"][call]
+        for name, values in then.items():
+            gap = np.abs(np.array(found[call][name]) - values)
+            assert (gap <= 0.15 * np.array(then["sd"]) + 1e-8).all(), (call, name)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_version_has_a_file_whose_update_needs_the_stored_sites(version):
+    assert bc.load(HERE / f"version-{version}" / "DBN-large.bayesclick").state.backlog is None

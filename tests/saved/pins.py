@@ -1,0 +1,23 @@
+"""The numbers that are recorded beside each saved posterior."""
+
+ROWS = 12
+DISCOUNT = 0.5
+
+
+def _columns(table):
+    return {name: table[name].head(ROWS).tolist() for name in ("mean", "sd", "lower", "upper")}
+
+
+def answers(post, table):
+    """Means and intervals that a posterior computes without random draws."""
+    found = {"predict": {"mean": post.predict(table)[:ROWS].tolist()}}
+    if getattr(post.model, "kind", None) != "positional":  # its only weights are by rank
+        found["weights"] = _columns(post.weights())
+    if type(post.model).__name__ not in ("CTR", "CRF"):
+        found["relevance"] = _columns(post.relevance().sort_values(["query", "doc"]))
+    return found
+
+
+def updated(post, table):
+    """A discount makes the update read the stored sites, even where the pages are kept too."""
+    return post.update(table, discount=DISCOUNT, progress=False)
