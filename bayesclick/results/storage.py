@@ -31,10 +31,39 @@ from bayesclick.inference.weights import Weights
 FORMAT_VERSION = 1
 
 Arrays = dict[str, np.ndarray]
-_GUIDE_ARRAYS = ("mean", "variance", "few", "root", "slope", "exposure")
-_GUIDE_NUMBERS = ("exposed", "usual_ranks", "pending", "anchor")
-_PAIR_ARRAYS = ("keys", "counts", "slope", "own")
-_FIT_FIELDS = ("pages", "impressions", "report", "elbo", "converged")
+
+# The format's keys, and the attribute that each one holds. A key never changes.
+_GUIDE_ARRAYS = {
+    "mean": "mean",
+    "variance": "variance",
+    "few": "few",
+    "root": "root",
+    "slope": "slope",
+    "exposure": "exposure",
+}
+_GUIDE_NUMBERS = {
+    "exposed": "exposed",
+    "usual_ranks": "usual_ranks",
+    "pending": "pending",
+    "anchor": "anchor",
+}
+_PAIR_ARRAYS = {"keys": "keys", "counts": "counts", "slope": "slope", "own": "own"}
+_SAMPLE_ARRAYS = {"shared": "shared", "totals": "totals"}
+_FIT_FIELDS = {
+    "pages": "pages",
+    "impressions": "impressions",
+    "report": "report",
+    "elbo": "elbo",
+    "converged": "converged",
+}
+
+
+def _by_key(holder: object, table: dict[str, str], prefix: str = "") -> dict[str, Any]:
+    return {prefix + key: getattr(holder, attribute) for key, attribute in table.items()}
+
+
+def _by_attribute(stored: dict[str, Any], table: dict[str, str]) -> dict[str, Any]:
+    return {attribute: stored[key] for key, attribute in table.items()}
 
 
 def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | None = None) -> None:
@@ -60,7 +89,7 @@ def read(path: str | os.PathLike[str], model: Program | None = None) -> tuple[Fi
 
 def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
     guide = fit.guide
-    arrays = {f"shared/{name}": getattr(guide, name) for name in _GUIDE_ARRAYS}
+    arrays = _by_key(guide, _GUIDE_ARRAYS, "shared/")
     arrays |= {
         "shared/keys": guide.weights.keys,
         **_pack_sparse("shared/curvature", guide.curvature),
@@ -73,14 +102,14 @@ def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
     for table, part in guide.parts.items():
         arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
     if guide.samples is not None:
-        arrays |= {"nuts/shared": guide.samples.shared, "nuts/totals": guide.samples.totals}
+        arrays |= _by_key(guide.samples, _SAMPLE_ARRAYS, "nuts/")
     arrays = {name: np.require(values, requirements="C") for name, values in arrays.items()}
-    described = {name: getattr(fit, name) for name in _FIT_FIELDS} | {
+    described = _by_key(fit, _FIT_FIELDS) | {
         "model": fit.model.describe(),
         "heads": [head.name for head in guide.heads],
         "tables": list(guide.weights.terms),
         "precisions": guide.precisions,
-        **{name: getattr(guide, name) for name in _GUIDE_NUMBERS},
+        **_by_key(guide, _GUIDE_NUMBERS),
         "scalings": fit.encoder.scalings,
         "nuts": guide.samples and guide.samples.diagnostics,
     }
@@ -115,17 +144,19 @@ def unpack(
             if isinstance(term, PartTerm)
         },
         samples=described["nuts"]
-        and Samples(**under("nuts", arrays), diagnostics=described["nuts"]),
+        and Samples(
+            **_by_attribute(under("nuts", arrays), _SAMPLE_ARRAYS), diagnostics=described["nuts"]
+        ),
         curvature=_unpack_sparse(under("curvature", shared)),
-        **{name: described[name] for name in _GUIDE_NUMBERS},
-        **{name: shared[name] for name in _GUIDE_ARRAYS},
+        **_by_attribute(described, _GUIDE_NUMBERS),
+        **_by_attribute(shared, _GUIDE_ARRAYS),
     )
     guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(*guide.anchor)
     encoder = Encoder(
         {name: _unpack_ids(values) for name, values in under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
     )
-    fields = {name: described[name] for name in _FIT_FIELDS}
+    fields = _by_attribute(described, _FIT_FIELDS)
     fields["elbo"] = tuple(fields["elbo"])
     sample, backlog = (under(name, arrays) for name in ("sample", "backlog"))
     pages = Rows.from_lasting(sample), Rows.from_lasting(backlog) if backlog else None
@@ -176,7 +207,7 @@ def _unpack_sparse(parts: Arrays) -> sparse.csr_array:
 
 
 def _pack_pairs(prefix: str, pairs: Pairs) -> Arrays:
-    arrays = {name: getattr(pairs, name) for name in _PAIR_ARRAYS}
+    arrays = _by_key(pairs, _PAIR_ARRAYS)
     arrays |= {f"traits/{name}": values for name, values in pairs.traits.items()}
     for k, cross in enumerate(pairs.cross):
         arrays |= _pack_sparse(f"cross/{k}", cross)
@@ -185,9 +216,7 @@ def _pack_pairs(prefix: str, pairs: Pairs) -> Arrays:
 
 def _unpack_pairs(arrays: Arrays, heads: int) -> Pairs:
     cross = tuple(_unpack_sparse(under(f"cross/{k}", arrays)) for k in range(heads))
-    return Pairs(
-        **{k: arrays[k] for k in _PAIR_ARRAYS}, cross=cross, traits=under("traits", arrays)
-    )
+    return Pairs(**_by_attribute(arrays, _PAIR_ARRAYS), cross=cross, traits=under("traits", arrays))
 
 
 def _pack_ids(vocabulary: Vocabulary) -> np.ndarray:
