@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bayesclick import plots as plots
     from bayesclick.data.log import ClickLog as ClickLog
-    from bayesclick.data.source import read_log as read_log
-    from bayesclick.data.source import scan_log as scan_log
+    from bayesclick.data.readers.source import read_log as read_log
+    from bayesclick.data.readers.source import scan_log as scan_log
     from bayesclick.errors import DataError as DataError
     from bayesclick.example import example_labels as example_labels
     from bayesclick.example import example_log as example_log
     from bayesclick.models import *  # noqa: F403
     from bayesclick.nn import CL4CTR as CL4CTR
-    from bayesclick.results.comparison import compare as compare
+    from bayesclick.results.evaluate.comparison import compare as compare
     from bayesclick.results.posterior import Posterior as Posterior
-    from bayesclick.results.simulator import Simulator as Simulator
+    from bayesclick.results.simulate.simulator import Simulator as Simulator
 
 __version__ = "0.1.0"
 
@@ -31,7 +31,7 @@ if "IPython" in sys.modules:
 _HOMES = {
     "example": ["example_labels", "example_log"],
     "data.log": ["ClickLog"],
-    "data.source": ["read_log", "scan_log"],
+    "data.readers.source": ["read_log", "scan_log"],
     "errors": ["DataError"],
     "models": [
         "CCM",
@@ -48,8 +48,8 @@ _HOMES = {
         "ClickModel",
         "load",
     ],
-    "results.comparison": ["compare"],
-    "results.simulator": ["Simulator"],
+    "results.evaluate.comparison": ["compare"],
+    "results.simulate.simulator": ["Simulator"],
     "nn": ["CL4CTR"],
     "results.posterior": ["Posterior"],
 }

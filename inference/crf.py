@@ -18,7 +18,7 @@ import torch
 
 import bayesclick as bc
 from bayesclick.models.crf import KINDS
-from bayesclick.results.metrics import log_chances
+from bayesclick.results.evaluate.metrics import log_chances
 
 LOGS, FOLDS = ("yandex", "sogou", "clara2"), 4
 

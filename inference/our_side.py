@@ -8,7 +8,7 @@ import pandas as pd
 from processes import report, timed
 
 import bayesclick as bc
-from bayesclick.inference.settle import Settler
+from bayesclick.inference.optim.step import Settler
 
 
 def main(name, train, test, target=None):

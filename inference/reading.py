@@ -20,7 +20,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bayesclick.data.log import ClickLog
-from bayesclick.data.source import CHUNK_ROWS, chunks, read_log
+from bayesclick.data.readers.source import CHUNK_ROWS, chunks, read_log
 
 CORES = 2
 # A log of one chunk is read in one pass, so chunks must be small for both sizes to be streamed.

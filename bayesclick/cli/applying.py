@@ -19,7 +19,7 @@ from bayesclick.cli.printing import counted, in_command_terms, report_lines, sho
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayesclick.data.source import Scan
+    from bayesclick.data.readers.source import Scan
 
 _SEED_STEP = 1 << 32  # from chunk to chunk, so that no two runs share a chunk's seed
 _EXPORT_SUFFIXES = {

@@ -15,7 +15,7 @@ from bayesclick.errors import DataError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayesclick.data.source import Scan
+    from bayesclick.data.readers.source import Scan
 
 _ROWS_SHOWN = 5
 _RANKS_SHOWN = 10

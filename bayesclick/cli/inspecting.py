@@ -8,7 +8,7 @@ from bayesclick.cli import options
 from bayesclick.cli.printing import counted, report_lines, show, table_lines, tracked
 
 if TYPE_CHECKING:
-    from bayesclick.data.source import Scan
+    from bayesclick.data.readers.source import Scan
 
 _RANKS_SHOWN = 10
 
@@ -21,7 +21,7 @@ def inspect(log: "Scan", as_json: bool, quiet: bool) -> None:
 
     LOG is a file, a folder, or a pattern in quotes.
     """
-    from bayesclick.results.overview import overview
+    from bayesclick.data.overview import overview
 
     facts = overview(tracked(log, "Reading", quiet))
     sizes = zip(

@@ -11,8 +11,8 @@ from bayesclick.errors import DataError
 
 if TYPE_CHECKING:
     from bayesclick.data.log import ClickLog
-    from bayesclick.data.source import Scan
-    from bayesclick.inference.program import Program
+    from bayesclick.data.readers.source import Scan
+    from bayesclick.inference.program.base import Program
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -130,7 +130,7 @@ def reads_log(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _scan(path: str, options: dict[str, Any]) -> "Scan":
-    from bayesclick.data.source import scan_log
+    from bayesclick.data.readers.source import scan_log
 
     options |= {name: None for name in _COLUMNS if options.get(name) == ""}
     if options.get("separator") == "\\t":

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from bayesclick.errors import DataError
 
 if TYPE_CHECKING:
-    from bayesclick.data.source import Scan
+    from bayesclick.data.readers.source import Scan
 
 POSTERIOR = ".bayesclick"
 
 
 def name_of(source: object) -> str:
     """What the files made from a log or a posterior are called: its name without suffixes."""
-    from bayesclick.data.paths import suffix_of
+    from bayesclick.data.readers.paths import suffix_of
 
     path = Path(os.path.abspath(os.path.expanduser(str(source))))
     if path.is_dir():
@@ -39,7 +39,7 @@ def check_outputs(
     outputs: Iterable[str | Path | None], log: "Scan | None" = None, *others: str
 ) -> None:
     """Refuse, before any long work, a file that cannot be written or that would harm an input."""
-    from bayesclick.data.paths import find_files
+    from bayesclick.data.readers.paths import find_files
 
     logs = [] if log is None else [str(x) for x in (log.path, log.options.get("clicks")) if x]
     inputs = [file for source in logs for file in find_files(source, Counter()).values()]

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bayesclick.data.arrays import distinct, representatives
+from bayesclick.data.encoded import Rows, pair_keys
 from bayesclick.data.log import ClickLog
-from bayesclick.data.numbering import distinct, representatives
-from bayesclick.data.rows import Rows, pair_keys
 from bayesclick.data.vocabulary import Vocabulary, as_ids
 from bayesclick.errors import DataError
 

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.arrays import ranges
 from bayesclick.data.columns import Roles, RowError, decoded, find, to_arrow
-from bayesclick.data.numbering import ranges
 from bayesclick.errors import DataError
 
 # The names that CLAX, Baidu-ULTR and plain English give to such columns.

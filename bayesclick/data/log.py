@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bayesclick.data.arrays import ranges
 from bayesclick.data.checking import read_clicks, read_features, read_rankings
 from bayesclick.data.columns import Roles, RowError, columns_of
-from bayesclick.data.layout import starts_of
+from bayesclick.data.grouping import starts_of
 from bayesclick.data.lists import explode, holds_lists
-from bayesclick.data.numbering import ranges
 from bayesclick.data.times import chronological
 from bayesclick.errors import DataError
 

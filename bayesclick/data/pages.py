@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesclick.data.numbering import run_starts
-from bayesclick.data.rows import Rows
+from bayesclick.data.arrays import run_starts
+from bayesclick.data.encoded import Rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 import pandas as pd
 
-from bayesclick.errors import DataError
+from bayesclick.errors import DataError, whole_number
 from bayesclick.models.mf import MF, POSITION_RATES
-from bayesclick.results.draws import whole_number
 
 Predictor = Callable[[pd.DataFrame, pd.DataFrame], np.ndarray]
 """(training cells, cells without their outcomes) -> a click rate for each of the latter."""

@@ -16,13 +16,13 @@ from pyro.ops import stats
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from bayesclick.data.encoded import Rows
 from bayesclick.data.pages import Pages
-from bayesclick.data.rows import Rows
-from bayesclick.inference.answers import with_usual_rank
-from bayesclick.inference.belief import Belief
-from bayesclick.inference.guide import Guide, Samples
+from bayesclick.inference.guide.gaussian import Guide, Samples
+from bayesclick.inference.guide.marginals import Belief
+from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import PYRO_STACK
-from bayesclick.inference.program import Program
+from bayesclick.inference.program.base import Program
 from bayesclick.inference.terms import PAIR, QUERY
 
 _LOG_PRECISION_SD = 0.3  # typical of the small logs that NUTS is for

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from torch import Tensor
 
-from bayesclick.data.rows import Rows
+from bayesclick.data.encoded import Rows
 
 Column = Callable[[str], np.ndarray]
 Lookup = tuple[np.ndarray | None, np.ndarray | None]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bayesclick.inference.team import Team
+from bayesclick.inference.collective import Team
 
 T = TypeVar("T")
 

@@ -10,16 +10,16 @@ import torch
 
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.pages import Pages
-from bayesclick.errors import DataError
-from bayesclick.inference.answers import with_usual_rank
-from bayesclick.inference.fit import Fit
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference import storage
+from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import score
-from bayesclick.inference.program import Program
+from bayesclick.inference.program import inputs
+from bayesclick.inference.program.base import Program
+from bayesclick.inference.state import Fit
 from bayesclick.inference.terms import Head, Term
-from bayesclick.results import logs, storage
-from bayesclick.results.draws import whole_number
+from bayesclick.inference.train import sample, train
 from bayesclick.results.posterior import Posterior
-from bayesclick.results.training import sample, train
 
 HIGHEST_RANK = 64
 
@@ -119,7 +119,7 @@ class Model(Program):
 
         Clicks are observed if the log has them, and sampled if it has none.
         """
-        _, rows = self.encode(Encoder(), logs.whole(self, log))
+        _, rows = self.encode(Encoder(), inputs.whole(self, log))
         rows = with_usual_rank(Fit.start(self).guide.completed(rows, learning=True))
         rows = self.usable(rows)[0] if "click" in rows.columns else rows
         return Pages(rows, np.arange(len(rows)), dtype)

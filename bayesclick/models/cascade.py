@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from bayesclick.data.encoded import Rows, last_click_ranks
 from bayesclick.data.pages import Pages
-from bayesclick.data.rows import Rows
 from bayesclick.distributions.page import Chain
-from bayesclick.inference.keys import last_click_ranks
 from bayesclick.inference.primitives import observe
 from bayesclick.models.click_model import ClickModel
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bayesclick.data.pages import Pages
 from bayesclick.errors import DataError
-from bayesclick.inference.factors import Factors
+from bayesclick.inference.components.factors import Factors
 from bayesclick.inference.primitives import score
 from bayesclick.inference.terms import BIAS, PAIR, QUERY, USUAL_RANK, Term
 from bayesclick.models.base import Model, rank_of_factors

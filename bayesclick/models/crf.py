@@ -11,21 +11,20 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
-from bayesclick.data.cells import numbers
+from bayesclick.data.encoded import Rows
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
-from bayesclick.data.rows import Rows
+from bayesclick.data.readers.flat import numbers
 from bayesclick.data.similarity import similarity_to_others
 from bayesclick.distributions.outcomes import Field, Logistic, Outcomes, Rates, mixed
-from bayesclick.errors import DataError
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference import storage
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS, RANK, Feature, Matrix, Vector
 from bayesclick.models import cross_fit
 from bayesclick.models.base import Model, names
-from bayesclick.results import storage
-from bayesclick.results.draws import whole_number
-from bayesclick.results.metrics import FLOOR
+from bayesclick.results.evaluate.metrics import FLOOR
 from bayesclick.results.posterior import Posterior
 
 COUPLED_PLACES = 20  # the top of a block, where there is a weight for every two places

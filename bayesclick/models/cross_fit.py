@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bayesclick.data.arrays import page_hashes, ranges
+from bayesclick.data.encoded import Rows, concatenate
 from bayesclick.data.log import ClickLog
-from bayesclick.data.numbering import page_hashes, ranges
-from bayesclick.data.rows import Rows, concatenate
 from bayesclick.errors import DataError
 from bayesclick.results.posterior import Posterior
 

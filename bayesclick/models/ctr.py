@@ -13,22 +13,21 @@ from typing import Any
 import numpy as np
 from torch import Generator, Tensor, nn
 
-from bayesclick.data.cells import cell_logs, feature_name, given_name
 from bayesclick.data.columns import find, listed, plain
+from bayesclick.data.encoded import Rows
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
-from bayesclick.data.rows import Rows
+from bayesclick.data.readers.flat import cell_logs, feature_name, given_name
 from bayesclick.distributions.outcomes import Logistic
-from bayesclick.errors import DataError
-from bayesclick.inference.crossfit import PairNetwork
-from bayesclick.inference.descent import Recipe
-from bayesclick.inference.fit import Fit
-from bayesclick.inference.network import Network
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.components.network import Network
+from bayesclick.inference.components.out_of_fold import PairNetwork
+from bayesclick.inference.components.trainer import Recipe
 from bayesclick.inference.primitives import observe
+from bayesclick.inference.state import Fit
 from bayesclick.inference.terms import BIAS, Term
 from bayesclick.models.base import Model, names
 from bayesclick.nn import BACKBONES, CL4CTR
-from bayesclick.results.draws import whole_number
 from bayesclick.results.posterior import Posterior
 
 _PENALTY, _PENALTIES = 2.0, {"fwfm": 6.0, "dcnv2": 10.0}

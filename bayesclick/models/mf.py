@@ -9,16 +9,16 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
-from bayesclick.data.cells import cell_logs, numbers
 from bayesclick.data.columns import RowError, find
+from bayesclick.data.encoded import Rows
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
-from bayesclick.data.rows import Rows
+from bayesclick.data.readers.flat import cell_logs, numbers
 from bayesclick.distributions.outcomes import Counts, Outcomes, Positions, Rates
 from bayesclick.errors import DataError
-from bayesclick.inference.factors import Factors
-from bayesclick.inference.head_start import LOG_NOISE
+from bayesclick.inference.components.factors import Factors
+from bayesclick.inference.components.initialiser import LOG_NOISE
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS, PAIR, QUERY, Feature, Popularity, Term
 from bayesclick.models.base import Model, names, rank_of_factors

@@ -10,17 +10,19 @@ import torch
 from scipy import sparse
 from scipy.special import ndtr
 
+from bayesclick.data.encoded import Rows, docs_of, queries_of
 from bayesclick.data.log import ClickLog
-from bayesclick.data.rows import Rows, docs_of, queries_of
-from bayesclick.inference.answers import Scene
-from bayesclick.inference.belief import Belief
-from bayesclick.inference.fit import Fit
+from bayesclick.errors import whole_number
+from bayesclick.inference.guide.marginals import Belief
+from bayesclick.inference.guide.predictive import Scene
+from bayesclick.inference.program import inputs
+from bayesclick.inference.state import Fit
 from bayesclick.inference.terms import Feature, Matrix, Vector
-from bayesclick.results import arviz_lines, logs, pair_tables, shared_tables
-from bayesclick.results.draws import groups, pair_values, whole_number
-from bayesclick.results.page_scores import log_likelihood
+from bayesclick.results import arviz_compat, pair_tables, shared_tables
+from bayesclick.results.draws import groups, pair_values
+from bayesclick.results.evaluate.page_scores import log_likelihood
 from bayesclick.results.prediction import distributions, scene_of
-from bayesclick.results.simulation import generator_from
+from bayesclick.results.simulate.simulation import generator_from
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -65,7 +67,9 @@ def to_arviz(
     if log is None:
         scene, belief = None, Belief(fit.guide, fit.guide.pairs_near(keys))
     else:
-        log, pages = logs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
+        log, pages = inputs.sample(
+            fit.model, log, whole_number("max_results", max_results, 1), seed
+        )
         layout.list_pages(log, pages)
         scene = _scene_with(fit, log, keys)
         belief = scene.belief
@@ -89,7 +93,7 @@ def to_arviz(
         warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=2)
     attrs: dict[str, Any] = {"inference_library": "bayesclick", "model": repr(fit.model)}
     attrs |= {} if fit.guide.samples is None else fit.guide.samples.diagnostics
-    return arviz_lines.container(data, layout.labels, attrs | {"kept": "; ".join(layout.cuts)})
+    return arviz_compat.container(data, layout.labels, attrs | {"kept": "; ".join(layout.cuts)})
 
 
 def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
@@ -216,7 +220,7 @@ class _Layout:
         self._describe("page", page_query=queries)
         self._describe(
             "result",
-            result_page=ids[logs.page_of_rows(log)],
+            result_page=ids[inputs.page_of_rows(log)],
             result_rank=log.rank,
             result_doc=_plain(log.doc.decode().to_pandas()),
         )

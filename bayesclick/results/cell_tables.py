@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayesclick.data.encoded import Rows
 from bayesclick.data.pages import Pages
-from bayesclick.data.rows import Rows
 from bayesclick.errors import DataError
-from bayesclick.inference.fit import Fit
 from bayesclick.inference.primitives import run
+from bayesclick.inference.state import Fit
 from bayesclick.inference.terms import Head
 from bayesclick.results.pair_tables import pair_table
 

@@ -9,22 +9,16 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayesclick.data.arrays import page_hashes, run_starts
+from bayesclick.data.encoded import Rows, concatenate, docs_of, pair_keys, queries_of
 from bayesclick.data.encoder import last_values
-from bayesclick.data.numbering import page_hashes, run_starts
-from bayesclick.data.rows import Rows, concatenate, docs_of, pair_keys, queries_of
 from bayesclick.data.vocabulary import as_ids
-from bayesclick.errors import DataError
-from bayesclick.inference.answers import Scene
-from bayesclick.inference.fit import Fit
-from bayesclick.results import logs, pair_tables, propensities, summaries
-from bayesclick.results.draws import (
-    available,
-    belief_about,
-    groups,
-    pair_scores,
-    pair_values,
-    whole_number,
-)
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.guide.predictive import Scene
+from bayesclick.inference.program import inputs
+from bayesclick.inference.state import Fit
+from bayesclick.results import pair_tables, propensities, summaries
+from bayesclick.results.draws import available, belief_about, groups, pair_scores, pair_values
 from bayesclick.results.prediction import distributions
 
 if TYPE_CHECKING:
@@ -127,7 +121,7 @@ def rank(
     if log is None:
         rows, table = _known_pairs(fit, query)
     else:
-        log = logs.whole(fit.model, log).take(slice(None))  # its table is now in sorted order
+        log = inputs.whole(fit.model, log).take(slice(None))  # its table is now in sorted order
         traits = tuple(name for name in fit.guide.trait_names if name in log.features)
         rows, table = fit.encoder.encode(log, traits)[1], log.to_pandas()
     if by == "thompson":
@@ -135,7 +129,7 @@ def rank(
     else:
         parts = [_summary(fit, keys, traits, names, level)[by] for _, keys, traits in _blocks(rows)]
         score = np.concatenate(parts)[rows.columns["pair"]]
-    order = np.lexsort((-score, logs.page_of_rows(rows)))
+    order = np.lexsort((-score, inputs.page_of_rows(rows)))
     moved = table.drop(columns=["click", "satisfied"], errors="ignore").take(order)
     table = moved.reset_index(drop=True).assign(rank=table["rank"])
     name = "score"
@@ -221,13 +215,13 @@ def expected_clicks(
     """
     fit = post.state
     summaries.half_width(level)
-    encoder, proposed = fit.model.encode(fit.encoder, logs.whole(fit.model, rankings))
+    encoder, proposed = fit.model.encode(fit.encoder, inputs.whole(fit.model, rankings))
     if logged is None and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} keeps no usual ranks. Give the logged rankings too.")
     if logged is None:
         other = _in_usual_order(fit, proposed)
     else:
-        other = fit.model.encode(encoder, logs.whole(fit.model, logged))[1]
+        other = fit.model.encode(encoder, inputs.whole(fit.model, logged))[1]
     both = concatenate([rows.without("click", "satisfied") for rows in (proposed, other)])
     both, kinds = _distinct_pages(both)
     sides = np.split(kinds, [len(proposed)])
@@ -259,6 +253,6 @@ def _distinct_pages(rows: Rows) -> tuple[Rows, np.ndarray]:
 def _in_usual_order(fit: Fit, rows: Rows) -> Rows:
     pairs = fit.guide.pairs_near(rows.keys)
     usual = pairs.usual_rank(np.inf)[np.searchsorted(pairs.keys, rows.keys)]
-    order = np.lexsort((usual[rows.columns["pair"]], logs.page_of_rows(rows)))
+    order = np.lexsort((usual[rows.columns["pair"]], inputs.page_of_rows(rows)))
     moved = {name: values[order] for name, values in rows.columns.items() if name != "rank"}
     return replace(rows, columns=rows.columns | moved)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.rows import queries_of
-from bayesclick.inference.fit import Fit
-from bayesclick.inference.network import Network
+from bayesclick.data.encoded import queries_of
+from bayesclick.inference.components.network import Network
+from bayesclick.inference.state import Fit
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior

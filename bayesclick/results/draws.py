@@ -5,19 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesclick.data.rows import Rows
-from bayesclick.errors import DataError
-from bayesclick.inference.belief import Belief
-from bayesclick.inference.fit import Fit
-from bayesclick.inference.guide import Guide
+from bayesclick.data.encoded import Rows
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.guide.marginals import Belief
+from bayesclick.inference.state import Fit
 
 NUMBERS_AT_ONCE = 8_000_000
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise DataError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
 
 
 def available(guide: Guide, draws: int) -> int:

@@ -8,14 +8,14 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import ndtr
 
+from bayesclick.data.encoded import docs_of, queries_of
 from bayesclick.data.log import ClickLog
-from bayesclick.data.rows import docs_of, queries_of
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError
-from bayesclick.inference.belief import Belief
-from bayesclick.inference.evidence import Pairs
-from bayesclick.inference.fit import Fit
-from bayesclick.inference.guide import blocks
+from bayesclick.inference.guide.gaussian import blocks
+from bayesclick.inference.guide.marginals import Belief
+from bayesclick.inference.guide.sites import Pairs
+from bayesclick.inference.state import Fit
 from bayesclick.inference.terms import Feature, Head
 from bayesclick.results import summaries
 

@@ -7,31 +7,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.cells import cell_logs
+from bayesclick.data.readers.flat import cell_logs
 from bayesclick.errors import DataError
-from bayesclick.inference.crossfit import CrossFitted
-from bayesclick.inference.fit import Fit
-from bayesclick.inference.network import FittedNetwork
-from bayesclick.inference.program import Program
+from bayesclick.inference import storage
+from bayesclick.inference.components.network import FittedNetwork
+from bayesclick.inference.components.out_of_fold import CrossFitted
+from bayesclick.inference.program.base import Program
+from bayesclick.inference.program.inputs import joined
+from bayesclick.inference.state import Fit
+from bayesclick.inference.train import train
 from bayesclick.results import (
     arviz_data,
     decisions,
-    diagnostics,
     display,
     export,
-    judgments,
     prediction,
     propensities,
-    ranker_data,
-    scoring,
     shared_tables,
-    simulation,
-    storage,
 )
 from bayesclick.results.cell_tables import cell_table
-from bayesclick.results.logs import joined
+from bayesclick.results.evaluate import diagnostics, scoring
+from bayesclick.results.export import ranker_data
+from bayesclick.results.export.judgments import judgments
 from bayesclick.results.pair_tables import pair_table
-from bayesclick.results.training import train
+from bayesclick.results.simulate import simulation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -237,7 +236,7 @@ class Posterior:
     calibration = diagnostics.calibration
     perplexity_by_rank = diagnostics.perplexity_by_rank
     ndcg = diagnostics.ndcg
-    judgments = judgments.judgments
+    judgments = judgments
     export = export.export
     click_weights = ranker_data.click_weights
     ranker_data = ranker_data.ranker_data

@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 import torch
 
+from bayesclick.data.arrays import ranges
 from bayesclick.data.log import ClickLog
-from bayesclick.data.numbering import ranges
 from bayesclick.data.pages import Pages, batches
-from bayesclick.errors import DataError
-from bayesclick.inference.answers import NODE_SHARES, Scene
-from bayesclick.inference.fit import Fit
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.guide.predictive import NODE_SHARES, Scene
 from bayesclick.inference.primitives import Answer, run
-from bayesclick.results import logs, summaries
-from bayesclick.results.draws import available, page_blocks, whole_number
+from bayesclick.inference.program import inputs
+from bayesclick.inference.state import Fit
+from bayesclick.results import summaries
+from bayesclick.results.draws import available, page_blocks
 
 BATCH_RESULTS = 400_000
 
@@ -62,7 +63,7 @@ def predictive(fit: Fit, scene: Scene) -> Iterator[tuple[Pages, Any, torch.Tenso
 
 def intervals(fit: Fit, source: Any, level: float, draws: int, seed: int) -> pd.DataFrame:
     """See `Posterior.predict_interval`."""
-    log, rng = logs.whole(fit.model, source), np.random.default_rng(whole_number("seed", seed, 0))
+    log, rng = inputs.whole(fit.model, source), np.random.default_rng(whole_number("seed", seed, 0))
     rows = fit.model.encode(fit.encoder, log)[1].without("satisfied")
     generator, draws = torch.Generator().manual_seed(seed), available(fit.guide, draws)
     table = np.empty((4, len(log.rank)))

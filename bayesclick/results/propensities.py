@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bayesclick.data import separation
-from bayesclick.data.numbering import distinct
-from bayesclick.data.separation import INSEPARABLE as INSEPARABLE
-from bayesclick.inference.answers import Scene
-from bayesclick.inference.fit import Fit
+from bayesclick.data import pair_stats
+from bayesclick.data.arrays import distinct
+from bayesclick.data.pair_stats import INSEPARABLE as INSEPARABLE
+from bayesclick.inference.guide.predictive import Scene
+from bayesclick.inference.state import Fit
 from bayesclick.results import summaries
 from bayesclick.results.prediction import distributions
 
@@ -16,7 +16,7 @@ _DRAWS = 200
 
 
 def separable(fit: Fit) -> bool:
-    return separation.separable(fit.guide.all_pairs().counts)
+    return pair_stats.separable(fit.guide.all_pairs().counts)
 
 
 def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
@@ -24,7 +24,7 @@ def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
 
     The model alone can be surer, from the assumed shape of the prior; that is not evidence.
     """
-    log_sd = separation.slope_sd(fit.guide.all_pairs().counts) * np.log(table["rank"])
+    log_sd = pair_stats.slope_sd(fit.guide.all_pairs().counts) * np.log(table["rank"])
     reach = np.exp(summaries.half_width(level) * log_sd)
     return table.assign(
         sd=np.maximum(table["sd"], table["mean"] * log_sd),

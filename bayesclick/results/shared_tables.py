@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import ndtr
 
-from bayesclick.data.rows import Rows
+from bayesclick.data.encoded import Rows
 from bayesclick.errors import DataError
-from bayesclick.inference.fit import Fit
-from bayesclick.inference.guide import Guide
+from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.state import Fit
 from bayesclick.inference.terms import BIAS, Feature, Head, Matrix, Popularity, Term, Vector
 from bayesclick.results import summaries
 

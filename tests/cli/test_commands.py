@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import bayesclick as bc
 from bayesclick.cli import applying, main
 from bayesclick.cli.outputs import name_of
-from bayesclick.data.source import Scan
+from bayesclick.data.readers.source import Scan
 from bayesclick.results.export import FORMATS
 
 
@@ -217,7 +217,7 @@ def test_events_go_to_judgments_in_two_commands():
 
 
 def test_the_method_reaches_the_library(log, monkeypatch):
-    monkeypatch.setattr("bayesclick.results.training.NUTS_RESULTS", 100)
+    monkeypatch.setattr("bayesclick.inference.train.NUTS_RESULTS", 100)
     assert "NUTS takes up to 100 results" in failure("fit", log, "--method", "nuts")
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 import bayesclick as bc
-from bayesclick.inference import fit, loop
+from bayesclick.inference import stream, update
 
-fit._POOLED_RESULTS, fit._BACKLOG_RESULTS = 1, 0
+stream._POOLED_RESULTS, stream._BACKLOG_RESULTS = 1, 0
 folder, dies = Path(sys.argv[1]), "die" in sys.argv and os.environ["RANK"] == "1"
 
 
@@ -23,7 +23,7 @@ def chunks():
 models = {"gcm": bc.GCM(doc=["brand", "doc"], user="hour"), "dbn": bc.DBN(), "pbm": bc.PBM()}
 post = models["dbn"].fit(chunks(), distributed=True, checkpoint=folder / "checkpoint")
 results = {"resumed": post} | {k: m.fit(chunks(), distributed=True) for k, m in models.items()}
-loop._LARGE_PAGES = 1000
+update._LARGE_PAGES = 1000
 results["pbm"] = models["pbm"].fit(chunks(), distributed=True)
 one_query = pd.read_parquet(folder / "0.parquet").query("query == 0")
 results["lopsided"] = results["pbm"].update(one_query, distributed=True)

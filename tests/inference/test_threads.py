@@ -11,7 +11,7 @@ from oracle import known
 
 import bayesclick as bc
 from bayesclick.data.encoder import Encoder
-from bayesclick.inference import fit, loop, shards
+from bayesclick.inference import sharding, stream, update
 from bayesclick.inference.threads import cores, in_threads
 
 
@@ -25,13 +25,13 @@ def three_cores():
 
 @pytest.mark.parametrize("name", ["PBM", "UBM", "Cascade", "CCM", "DBN", "GCM"])
 def test_three_threads_match_one(name, monkeypatch, three_cores):
-    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
-    monkeypatch.setattr(loop, "_LARGE_PAGES", 3000)
+    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(update, "_LARGE_PAGES", 3000)
     log = known("DBN", 9000)[0].assign(brand=lambda x: x["doc"] % 7)
     first, second, test = log[:24_000], log[24_000:42_000], log[42_000:]
     model = bc.GCM(doc="brand") if name == "GCM" else getattr(bc, name)()
     alone = model.fit(first).update(second)
-    monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 1000)
+    monkeypatch.setattr(sharding, "_RESULTS_A_THREAD", 1000)
     shared, again = (model.fit(first).update(second) for _ in range(2))
 
     scores = [post.score(test)["log_likelihood"] for post in (alone, shared)]
@@ -45,10 +45,10 @@ def test_three_threads_match_one(name, monkeypatch, three_cores):
 
 @pytest.mark.parametrize("name", ["PBM", "DBN", "GCM"])
 def test_a_thread_may_have_no_query(name, monkeypatch, three_cores):
-    monkeypatch.setattr(loop, "_LARGE_PAGES", 500)
+    monkeypatch.setattr(update, "_LARGE_PAGES", 500)
     log = known("DBN", 1000, queries=1)[0]
     alone = getattr(bc, name)().fit(log)
-    monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 100)
+    monkeypatch.setattr(sharding, "_RESULTS_A_THREAD", 100)
     np.testing.assert_allclose(alone.model.fit(log).predict(log), alone.predict(log), atol=0.005)
 
 
@@ -77,8 +77,8 @@ def test_a_query_with_half_the_pages_gets_a_thread_to_itself():
     log = known("PBM", 2000, queries=300)[0]
     log = log.assign(query=log["query"].where(log["page"] % 2 == 0, 7))
     rows = bc.PBM().encode(Encoder(), bc.ClickLog(log))[1]
-    owners = shards._balanced(rows, 2)
-    sizes = in_threads(lambda team: len(shards.own_pages(rows, team, owners)), 2)
+    owners = sharding._balanced(rows, 2)
+    sizes = in_threads(lambda team: len(sharding.own_pages(rows, team, owners)), 2)
     assert sum(sizes) == 2000 and max(sizes) < 1030
 
 
@@ -96,9 +96,9 @@ def test_teams_started_at_once_leave_each_others_count_alone(three_cores):
 @pytest.mark.parametrize("click", [0, 1])
 @pytest.mark.parametrize("pages", [1, 40])
 def test_a_log_treated_as_large_may_have_any_shape(name, click, pages, monkeypatch, three_cores):
-    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
-    monkeypatch.setattr(loop, "_LARGE_PAGES", 1)
-    monkeypatch.setattr(shards, "_RESULTS_A_THREAD", 1)
+    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(update, "_LARGE_PAGES", 1)
+    monkeypatch.setattr(sharding, "_RESULTS_A_THREAD", 1)
     log = known("DBN", pages)[0].assign(click=click)
     chances = getattr(bc, name)().fit(log).update(log).predict(log)[log["rank"] == 1]
     assert (np.abs(chances - click) < 0.5).all()

@@ -8,13 +8,13 @@ import torch
 from oracle import CLICK_MODELS, coverage, examination, known
 
 import bayesclick as bc
-from bayesclick.inference import fit, loop
+from bayesclick.inference import stream, update
 
 
 @pytest.fixture(autouse=True)
 def no_backlog(monkeypatch):
     """These logs are small enough to be fitted again whole, which would hide the streaming."""
-    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
 
 
 def parts(log, count):
@@ -53,7 +53,7 @@ def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch,
     priors = {head.table(term): term.scale or 0.4 for head in heads for term in head.terms}
     start = getattr(bc, name)(priors=priors).fit(first)
     everything = start.update(small[0]).update(small[1]).update(small[2])
-    monkeypatch.setattr(loop, "_ALWAYS_WHOLE", 0)
+    monkeypatch.setattr(update, "_ALWAYS_WHOLE", 0)
     touched = start.update(small[0]).update(small[1]).update(small[2])
     touched.save(tmp_path / "post")
 
@@ -67,7 +67,7 @@ def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch,
 
 
 def test_a_small_log_is_fitted_again_until_it_outgrows_the_backlog(monkeypatch):
-    monkeypatch.setattr(fit, "_BACKLOG_RESULTS", 4000)
+    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 4000)
     a, b, c = parts(known("DBN", 900)[0], 3)
     updated, whole = bc.Cascade().fit(a).update(b), bc.Cascade().fit(pd.concat([a, b]))
     np.testing.assert_allclose(updated.predict(c), whole.predict(c), atol=0.01)
@@ -129,7 +129,7 @@ def test_one_look_is_close_and_says_that_it_is_rough(name):
 def test_a_warm_start_from_a_sample_changes_nothing(monkeypatch):
     log = known("CCM", 6000)[0]
     expected = bc.CCM().fit(log).predict(log)
-    monkeypatch.setattr(loop, "_LARGE_PAGES", 1000)
+    monkeypatch.setattr(update, "_LARGE_PAGES", 1000)
     np.testing.assert_allclose(bc.CCM().fit(log).predict(log), expected, atol=0.01)
 
 

@@ -10,7 +10,7 @@ from scipy.stats import mannwhitneyu
 
 import bayesclick as bc
 from bayesclick.data.similarity import similarity_to_others
-from bayesclick.inference import dense
+from bayesclick.inference.likelihood import dense
 from bayesclick.inference.primitives import run
 from bayesclick.models.crf import COUPLED_PLACES, KINDS
 

@@ -8,7 +8,7 @@ from scipy.special import expit
 from torch import nn
 
 import bayesclick as bc
-from bayesclick.data import cells
+from bayesclick.data.readers import flat
 from bayesclick.nn import CL4CTRLoss, FieldEmbeddings
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -269,8 +269,8 @@ def test_faults_in_an_own_module_are_named(tmp_path):
 
 def test_gradients_gathered_over_batches_give_the_same_fit(monkeypatch):
     whole = fit(bc.CTR("fm", epochs=2, batch_size=500), valid=VALID)
-    monkeypatch.setattr("bayesclick.inference.descent._BATCH", 100)
-    monkeypatch.setattr("bayesclick.inference.descent._WEIGHTS_A_ROW", 1)
+    monkeypatch.setattr("bayesclick.inference.components.trainer._BATCH", 100)
+    monkeypatch.setattr("bayesclick.inference.components.trainer._WEIGHTS_A_ROW", 1)
     gathered = fit(bc.CTR("fm", epochs=2), valid=VALID)
     np.testing.assert_allclose(gathered.predict(TEST), whole.predict(TEST), atol=1e-4)
 
@@ -324,7 +324,7 @@ def test_files_give_what_the_frame_gives(tmp_path):
 
 
 def test_a_folder_is_streamed_in_order_and_a_fault_names_its_row(post, tmp_path, monkeypatch):
-    monkeypatch.setattr(cells, "CHUNK_ROWS", 100)
+    monkeypatch.setattr(flat, "CHUNK_ROWS", 100)
     for part in range(3):
         TEST[100 * part : 100 * part + 100].to_csv(tmp_path / f"{part}.csv", index=False)
     assert len(list(post.model.chunks(tmp_path))) == 3

@@ -4,7 +4,7 @@ import pytest
 from workflow_fits import MODELS, fitted, split, untidy
 
 import bayesclick as bc
-from bayesclick.results import arviz_lines, draws
+from bayesclick.results import arviz_compat, draws
 
 SAMPLE = ("chain", "draw")
 
@@ -60,7 +60,7 @@ def test_pages_keep_their_ids_and_clicks(name):
 
 @pytest.mark.filterwarnings("ignore:Estimated shape")
 def test_arviz_takes_it_as_it_is():
-    az, log = arviz_lines._arviz(), split()[0].take(slice(100))
+    az, log = arviz_compat._arviz(), split()[0].take(slice(100))
     data = {name: fitted(name).to_arviz(log, query="tent") for name in ("cascade", "dbn")}
     assert "continuation" in az.summary(data["dbn"]).index
     assert az.compare(data).index[0] == "dbn"

@@ -8,7 +8,7 @@ from scipy.special import ndtr
 from scipy.stats import mannwhitneyu
 
 import bayesclick as bc
-from bayesclick.data import source as source_module
+from bayesclick.data.readers import source as source_module
 from bayesclick.results import summaries
 
 COLUMNS = ["query", "doc", "mean", "sd", "lower", "upper", "impressions", "clicks"]

@@ -13,7 +13,7 @@ import pandas as pd
 import pins
 
 import bayesclick as bc
-from bayesclick.results.storage import FORMAT_VERSION
+from bayesclick.inference.storage import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name(f"version-{FORMAT_VERSION}")
 

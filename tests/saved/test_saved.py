@@ -9,7 +9,7 @@ import pins
 import pytest
 
 import bayesclick as bc
-from bayesclick.results.storage import FORMAT_VERSION
+from bayesclick.inference.storage import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("*/*.bayesclick"))

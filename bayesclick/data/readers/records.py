@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from bayesclick.data import paths
-from bayesclick.data.ahead import ahead
+from bayesclick.data.readers import paths
 from bayesclick.data.readers.database import Connection, as_block, scalar
+from bayesclick.data.readers.prefetch import ahead
 from bayesclick.errors import DataError
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesclick.data.columns import listed
-from bayesclick.data.paths import suffix_of
+from bayesclick.data.readers.paths import suffix_of
 from bayesclick.errors import DataError
 from bayesclick.results.export import engines, lines, tables
+from bayesclick.results.export.judgments import judgments
 from bayesclick.results.export.listing import Listing
-from bayesclick.results.judgments import judgments
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.arrays import run_starts
 from bayesclick.data.columns import shown
-from bayesclick.data.numbering import run_starts
 from bayesclick.errors import DataError
 from bayesclick.files import replacing
 

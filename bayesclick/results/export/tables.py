@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from bayesclick.data.columns import is_text
-from bayesclick.data.paths import suffix_of
+from bayesclick.data.readers.paths import suffix_of
 from bayesclick.errors import DataError
 from bayesclick.files import replacing
 from bayesclick.results.export.listing import TEXT, joined, writing

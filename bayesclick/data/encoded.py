@@ -1,0 +1,156 @@
+"""One chunk of a log as plain numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.arrays import distinct, ranges
+
+DOC_BITS = 32
+LENGTHS = "page"  # a name that no feature can have
+
+
+def pair_keys(queries: np.ndarray, docs: np.ndarray) -> np.ndarray:
+    """One integer a pair, which sorts by query."""
+    return queries.astype(np.int64) << DOC_BITS | docs
+
+
+def queries_of(keys: np.ndarray) -> np.ndarray:
+    return keys >> DOC_BITS
+
+
+def docs_of(keys: np.ndarray) -> np.ndarray:
+    return keys & (1 << DOC_BITS) - 1
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Results in page order.
+
+    Attributes
+    ----------
+    starts
+        [pages + 1]: each page's first row.
+    columns
+        A value a row: `pair`, `rank`, whatever was observed (`click`), and the features.
+        Floats are numbers; a category is a place in its `levels`.
+    levels
+        For each category, the lasting codes of the values that this chunk uses, so that the work
+        is in proportion to the chunk. Those of `pair` are sorted pair keys.
+    by_pair
+        Columns that are a function of the pair, a value a pair.
+    reach
+        The deepest rank of the chunk that these rows were taken from.
+    """
+
+    starts: np.ndarray
+    columns: dict[str, np.ndarray]
+    levels: dict[str, np.ndarray]
+    by_pair: dict[str, np.ndarray] = field(default_factory=dict)
+    reach: int = 1
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.levels["pair"]
+
+    @cached_property
+    def deepest(self) -> int:
+        return int(self.columns["rank"].max(initial=self.reach))
+
+    @cached_property
+    def longest(self) -> int:
+        return int(np.diff(self.starts).max(initial=1))
+
+    def column(self, name: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """One column at some rows."""
+        if name in self.by_pair:
+            return self.by_pair[name].take(self.column("pair", rows))
+        values = self.columns[name]
+        return values[rows] if isinstance(rows, slice) else values.take(rows)
+
+    def take(self, pages: np.ndarray) -> "Rows":
+        """Some of the pages, with only their own pairs."""
+        starts, stops = self.starts[pages], self.starts[pages + 1]
+        rows = ranges(starts, stops)
+        columns = {name: values.take(rows) for name, values in self.columns.items()}
+        pairs, columns["pair"] = distinct(columns["pair"])
+        return Rows(
+            np.r_[0, (stops - starts).cumsum()],
+            columns,
+            self.levels | {"pair": self.keys[pairs]},
+            {name: values[pairs] for name, values in self.by_pair.items()},
+            self.deepest,
+        )
+
+    def adding(self, **columns: np.ndarray) -> "Rows":
+        return replace(self, columns=self.columns | columns)
+
+    def without(self, *names: str) -> "Rows":
+        return replace(self, columns={k: v for k, v in self.columns.items() if k not in names})
+
+    def pair_counts(self) -> np.ndarray:
+        """[5, pair]: impressions, clicks, and sums of log rank, its square, and it at clicks."""
+        pair, rank = self.columns["pair"], self.columns["rank"]
+        clicks, shown = self.columns.get("click", np.zeros(0, bool)), self.columns.get("count")
+        ranks, rank = (
+            (np.arange(self.deepest + 1), rank) if self.deepest < 2**16 else distinct(rank)
+        )
+        powers = np.log(ranks.clip(1))[:, None] ** np.arange(3)
+        hit, shape = np.flatnonzero(clicks), (len(self.keys), len(ranks))
+        shown = np.ones(len(pair)) if shown is None else shown
+        count, total, squares = (sparse.coo_array((shown, (pair, rank)), shape) @ powers).T
+        at = sparse.coo_array((clicks[hit].astype(float), (pair[hit], rank[hit])), shape)
+        clicked, at_clicks = (at @ powers[:, :2]).T
+        return np.array([count, clicked, total, squares, at_clicks])
+
+    def lasting(self) -> dict[str, np.ndarray]:
+        """The columns with lasting codes, the same in every chunk, and the pages' lengths."""
+        columns = {
+            k: self.levels[k][v] if k in self.levels else v.copy() for k, v in self.columns.items()
+        }
+        return columns | {LENGTHS: np.diff(self.starts)}
+
+    @classmethod
+    def from_lasting(cls, lasting: dict[str, np.ndarray]) -> "Rows":
+        columns, levels = dict(lasting), {}
+        starts = np.r_[0, columns.pop(LENGTHS).cumsum()]
+        for name, values in columns.items():
+            if values.dtype.kind == "i" and name != "rank":
+                levels[name], columns[name] = distinct(values)
+        return cls.of_pairs(starts, columns, levels)
+
+    @classmethod
+    def of_pairs(
+        cls, starts: np.ndarray, columns: dict[str, np.ndarray], levels: dict[str, np.ndarray]
+    ) -> "Rows":
+        """Rows with the `query` and `doc` that their pairs imply."""
+        levels, by_pair = dict(levels), {}
+        for name, part in (("query", queries_of), ("doc", docs_of)):
+            levels[name], by_pair[name] = distinct(part(levels["pair"]))
+        return cls(starts, columns, levels, by_pair)
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    """Chunks as one, with the columns that they all have."""
+    if len(parts) == 1:
+        return parts[0]
+    tables = [part.lasting() for part in parts]
+    names = [name for name in tables[0] if all(name in table for table in tables)]
+    return Rows.from_lasting({k: np.concatenate([table[k] for table in tables]) for k in names})
+
+
+def last_click_ranks(rows: Rows) -> np.ndarray:
+    """For each result, the rank of the last click above it, or 0."""
+    clicked = np.flatnonzero(rows.columns["click"])
+    page_ends = rows.starts[np.searchsorted(rows.starts, clicked, "right")]
+    ends = np.minimum(page_ends, np.r_[clicked[1:] + 1, rows.starts[-1]])
+    change, rank = np.zeros(rows.starts[-1] + 1, np.int32), rows.columns["rank"][clicked]
+    change[clicked + 1] = rank
+    np.subtract.at(change, ends, rank)
+    return change[:-1].cumsum(dtype=np.int32)

@@ -1,0 +1,110 @@
+"""What a log holds, and whether it is fit to model, counted a chunk at a time."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesclick.data import pair_stats
+from bayesclick.data.arrays import distinct
+from bayesclick.data.columns import MAX_RANK
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
+
+_FEW_CLICKS = 100
+_FEW_IMPRESSIONS = 3
+_OF_CLICKS = ("clicks", "satisfied", "pages_without_click", "pages_with_several_clicks")
+
+
+def overview(logs: Iterable[ClickLog]) -> dict[str, Any]:
+    """A log's sizes, its click rate by rank, its readers' report, and cautions about it."""
+    encoder, keys, counts = Encoder(), np.empty(0, np.int64), np.empty((4, 0))
+    totals, report, features, longest = Counter[str](), Counter[str](), dict[str, str](), 0
+    by_rank = np.zeros((2, MAX_RANK + 2), np.int64)
+    for log in logs:
+        encoder, rows = encoder.encode(log)
+        keys, places = distinct(np.r_[keys, rows.keys])
+        new = rows.pair_counts()[: len(counts)]
+        counts = np.stack([np.bincount(places, x) for x in np.c_[counts, new]])
+        by_rank += [np.bincount(x, minlength=MAX_RANK + 2) for x in (log.rank, _clicked_ranks(log))]
+        totals.update(_totals(log))
+        report.update(log.report)
+        features |= {str(name): _kind(column) for name, column in log.features.items()}
+        longest = max(longest, int(np.diff(log.starts).max()))
+
+    ranks = np.flatnonzero(by_rank[0])
+    table = pd.DataFrame({"rank": ranks, "impressions": by_rank[0, ranks]})
+    if "clicks" in totals:
+        table["click_rate"] = by_rank[1, ranks] / by_rank[0, ranks]
+    facts = {
+        "pages": totals["pages"],
+        "impressions": int(by_rank[0].sum()),
+        "queries": len(encoder.vocabularies["query"]),
+        "documents": len(encoder.vocabularies["doc"]),
+        "pairs": len(keys),
+        **{name: totals.get(name) for name in _OF_CLICKS},
+        "longest_page": longest,
+        "median_impressions": float(np.median(counts[0])),
+        "pairs_that_moved": int(np.count_nonzero(pair_stats.rank_variance(counts))),
+        "features": features,
+        "by_rank": table,
+        "report": dict(report),
+    }
+    obstacle = _obstacle(facts)
+    cautions = [obstacle] if obstacle else _cautions(facts, counts)
+    return facts | {"fit_to_model": not obstacle, "cautions": cautions}
+
+
+def _clicked_ranks(log: ClickLog) -> np.ndarray:
+    return log.rank[:0] if log.click is None else log.rank[log.click]
+
+
+def _totals(log: ClickLog) -> dict[str, int]:
+    totals = {"pages": len(log)}
+    if log.click is not None:
+        clicks = np.add.reduceat(log.click, log.starts[:-1], dtype=np.int32)
+        totals["clicks"] = int(clicks.sum())
+        totals["pages_without_click"] = int((clicks == 0).sum())
+        totals["pages_with_several_clicks"] = int((clicks > 1).sum())
+    if log.satisfied is not None:
+        totals["satisfied"] = int(log.satisfied.sum())
+    return totals
+
+
+def _kind(column: pd.Series) -> str:
+    if pd.api.types.is_datetime64_any_dtype(column.dtype):
+        return "time"
+    return "numeric" if pd.api.types.is_float_dtype(column.dtype) else "categorical"
+
+
+def _obstacle(facts: dict[str, Any]) -> str | None:
+    """Why no model can learn from the log."""
+    if facts["clicks"] is None:
+        return "It has no click column. It can serve as rankings to predict or simulate."
+    if not facts["clicks"]:
+        return "It has no clicks. Check which column, or which actions, hold them."
+    if facts["clicks"] == facts["impressions"]:
+        return "Every result is clicked. A model also needs those that were shown and passed over."
+    return None
+
+
+def _cautions(facts: dict[str, Any], counts: np.ndarray) -> list[str]:
+    checks = {
+        pair_stats.INSEPARABLE: not pair_stats.separable(counts),
+        f"It has fewer than {_FEW_CLICKS} clicks, so every interval will be wide.": (
+            facts["clicks"] < _FEW_CLICKS
+        ),
+        "Most pairs were shown once or twice, so their relevance is mostly the prior's. "
+        "Ask for a minimum of impressions when you export.": (
+            facts["median_impressions"] < _FEW_IMPRESSIONS
+        ),
+        "Every page has a click. If pages without one were filtered out, relevance will come out "
+        "too high.": not facts["pages_without_click"],
+        "Every page has one result. Check that the page column names a whole list of results.": (
+            facts["longest_page"] == 1
+        ),
+        "It has one query, so each document gets one relevance.": facts["queries"] == 1,
+    }
+    return [caution for caution, applies in checks.items() if applies]

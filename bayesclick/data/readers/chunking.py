@@ -1,0 +1,151 @@
+"""From batches of rows to one log, or to chunks of whole pages."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from bayesclick.data.grouping import MAX_PAGE_LENGTH
+from bayesclick.data.ids import changes
+from bayesclick.data.log import ClickLog
+from bayesclick.data.readers.base import Batches
+from bayesclick.data.readers.spill import Spill
+from bayesclick.data.readers.survey import Survey, hashes, page_column, survey
+from bayesclick.errors import DataError
+
+_POSITION = "\0position"
+_REUSED = "page ids used again in another file, kept apart as file:id"
+
+
+def whole(batches: Batches) -> ClickLog:
+    """Every row in one log."""
+    return _in_memory(batches, list(batches.read()))
+
+
+def chunked(batches: Batches, rows: int) -> Iterator[ClickLog]:
+    """Logs of whole pages and about `rows` rows each; the same ones for the same input."""
+    if batches.whole_pages:
+        yield from _in_sequence(batches, batches.read(), None, rows)
+        return
+    held = _at_most(batches.read(), rows)
+    if held is not None:
+        yield _in_memory(batches, held)
+        return
+    found = survey(batches, batches.read(keys_only=True))
+    count = math.ceil(found.rows / rows)
+    tables = _unchanged(batches, found)
+    if found.scattered:
+        yield from _by_hash(batches, tables, found, count)
+    else:
+        yield from _in_sequence(batches, tables, found, math.ceil(found.rows / count))
+
+
+def _at_most(tables: Iterator[pa.Table], rows: int) -> list[pa.Table] | None:
+    held = []
+    for table in tables:
+        held.append(table)
+        rows -= len(table)
+        if rows < 0:
+            return None
+    return held
+
+
+def _unchanged(batches: Batches, found: Survey) -> Iterator[pa.Table]:
+    rows = 0
+    for table in batches.read():
+        rows += len(table)
+        yield table
+    if rows != found.rows:
+        raise DataError(
+            f"The log changed while it was read, from {found.rows:,} rows to {rows:,}. "
+            "Read files that are no longer being written."
+        )
+
+
+def _in_memory(batches: Batches, tables: list[pa.Table]) -> ClickLog:
+    if not tables:
+        raise batches.reading.empty()
+    plain = batches.whole_pages or len(batches.reading.files) == 1
+    return _to_log(batches, tables, None if plain else survey(batches, tables))
+
+
+def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> ClickLog:
+    """Empties `tables`, so that they are freed before the log is used."""
+    table = batches.concat(tables)
+    tables.clear()
+    first_rank = batches.reading.first_rank
+    if found is None:
+        return batches.to_log(table, 1 if batches.whole_pages else first_rank)
+    if found.reused_ids:
+        name = str(batches.roles.page)
+        ids = found.distinct_pages(table, page_column(batches, table), list(batches.reading.files))
+        table = table.set_column(table.column_names.index(name), name, ids)
+        if not found.reported:
+            batches.reading.report[_REUSED], found.reported = found.reused_ids, True
+    return batches.to_log(table, found.first_rank if first_rank is None else first_rank)
+
+
+def _in_sequence(
+    batches: Batches, tables: Iterator[pa.Table], found: Survey | None, rows: int
+) -> Iterator[ClickLog]:
+    waiting: deque[pa.Table] = deque()
+    held = done = 0
+    while True:
+        # Reading past the cut shows where the page that lies across it ends.
+        while held <= rows + MAX_PAGE_LENGTH and (table := next(tables, None)) is not None:
+            waiting.append(table)
+            held += len(table)
+        if not held:
+            if not done:
+                raise batches.reading.empty()
+            return
+        size = held if held <= rows else _page_end(batches, list(waiting), found, rows)
+        yield _to_log(batches, _pop(waiting, size), found).placed(done)
+        held, done = held - size, done + size
+
+
+def _page_end(batches: Batches, tables: list[pa.Table], found: Survey | None, rows: int) -> int:
+    """The first place, at or after `rows`, where a page ends."""
+    ahead = deque(tables)
+    _pop(ahead, rows - 1)
+    window = batches.concat(_pop(ahead, MAX_PAGE_LENGTH + 2))
+    ends = changes(page_column(batches, window))
+    if found is not None and found.reused_ids:
+        ends |= np.diff(found.owners(window)) != 0
+    return rows + int(np.append(ends, True).argmax())
+
+
+def _pop(waiting: deque[pa.Table], rows: int) -> list[pa.Table]:
+    taken = []
+    while rows and waiting:
+        table = waiting.popleft()
+        if len(table) > rows:
+            waiting.appendleft(table.slice(rows))
+            table = table.slice(0, rows)
+        taken.append(table)
+        rows -= len(table)
+    return taken
+
+
+def _by_hash(
+    batches: Batches, tables: Iterator[pa.Table], found: Survey, count: int
+) -> Iterator[ClickLog]:
+    with closing(Spill()) as spill:
+        with duckdb.connect(config={"threads": 1}) as connection:
+            done = 0
+            for table in tables:
+                keys = hashes(connection, page_column(batches, table))
+                if found.reused_ids:
+                    keys = keys + found.owners(table).astype(np.uint64)
+                table = table.append_column(_POSITION, [np.arange(done, done + len(table))])
+                spill.add(table, (keys % count).astype(np.int64))
+                done += len(table)
+        for bucket in spill.buckets():
+            pieces = spill.read(bucket)
+            positions = np.concatenate([piece[_POSITION].to_numpy() for piece in pieces])
+            pieces = [piece.drop_columns(_POSITION) for piece in pieces]
+            yield _to_log(batches, pieces, found).placed(positions)

@@ -1,0 +1,1 @@
+"""Logs of separate search and click events."""

@@ -1,0 +1,201 @@
+"""The event join: giving each click to the result that it fell on.
+
+A format's loader fills three tables, which `Events` joins out of core:
+
+``pages(n, scope, moment, origin, page, ...)``
+    `n` orders the pages. An action can fall on any page of its `scope`.
+``shown(n, doc, rank, ...)``
+    Ranks count from 1.
+``actions(scope, moment, doc, rank, click, satisfied)``
+    `rank` and `moment` may be null; they only choose among several candidates.
+
+Further columns pass through, under the names that the loader gives them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from bayesclick.data.columns import Roles, find, listed
+from bayesclick.data.readers.base import ORIGIN, Batches, Reading
+from bayesclick.data.readers.database import Connection, database, fetch, scalar
+from bayesclick.errors import DataError
+
+_STANDARD = ("page", "query", "doc", "rank", "click", "satisfied", "time")
+_MOST_ACTIONS_NAMED = 20
+
+
+@dataclass
+class Loaded:
+    """What a loader put in the tables."""
+
+    columns: dict[str, str] = field(default_factory=dict)  # each further column, and its SQL
+    time: str | None = "time"
+    clicks_follow_pages: bool = False  # an action never falls on a later page
+    has_satisfaction: bool = False  # even if no action showed any
+    # For results logged one by one: drop repeats, and if "replace", all but one at each rank.
+    repeats: str | None = None
+    origin: str = "pages.origin"
+    empty: str = "it shows no results. Check its format"
+
+    def add(self, name: str, expression: str) -> str:
+        """Add a feature, under a name that hides no other column."""
+        while find(name, [*_STANDARD, *self.columns]) or not name:
+            name += "_"
+        self.columns[name] = expression
+        return name
+
+
+Loader = Callable[[Connection, Reading], Loaded]
+
+_MATCHES = """
+CREATE TABLE matches AS
+WITH numbered AS MATERIALIZED (SELECT row_number() OVER () AS action, * FROM actions)
+SELECT min((
+           coalesce(pages.moment > numbered.moment, false),
+           CASE WHEN pages.moment > numbered.moment THEN n ELSE -n END,
+           shown.rank IS DISTINCT FROM numbered.rank,
+           shown.rank
+       )) AS best,
+       abs(best[2]) AS n, best[4] AS rank,
+       any_value(numbered.doc) AS doc, bool_or(click) AS click, bool_or(satisfied) AS satisfied
+FROM numbered JOIN pages USING (scope) JOIN shown USING (n)
+WHERE shown.doc = numbered.doc AND (NOT ? OR pages.moment <= numbered.moment)
+GROUP BY action;
+"""
+_HITS = """
+CREATE TABLE hits AS
+SELECT n, rank, doc, bool_or(click) AS click, bool_or(satisfied) AS satisfied
+FROM matches GROUP BY n, rank, doc
+"""
+# The clicked result is the one that the user saw; failing that, the latest replaced the others.
+_SURPLUS = """
+CREATE TABLE surplus AS
+WITH crowded AS (  -- ranks as bits, since a group for each row would be slow
+    SELECT DISTINCT n FROM shown GROUP BY n, rank >> 5
+    HAVING count(*) > bit_count(bit_or(1::BIGINT << (rank & 31)))),
+copies AS (
+    SELECT shown.rowid AS row, n, rank, doc, seen, coalesce(click, false) AS click,
+           row_number() OVER (PARTITION BY n, rank, doc, {query} ORDER BY seen, origin) > 1
+               AS repeat
+    FROM shown JOIN crowded USING (n) LEFT JOIN hits USING (n, rank, doc)
+)
+SELECT row, repeat, click FROM copies
+QUALIFY repeat OR (? AND row_number() OVER (
+    PARTITION BY n, rank ORDER BY repeat, click DESC, seen DESC, doc) > 1)
+"""
+
+
+class Events(Batches):
+    """The pages that a loader's events describe, in the order of `n`."""
+
+    whole_pages = True
+
+    def __init__(self, reading: Reading, load: Loader) -> None:
+        self.reading, self._load = reading, load
+        self._found_before = Counter(reading.report)
+
+    def read(self, keys_only: bool = False) -> Iterator[pa.Table]:
+        """Load, join, and hand on the long table."""
+        self.reading.report = Counter(self._found_before)
+        with database() as connection:
+            loaded = self._load(connection, self.reading)
+            self.reading.long_dwell = None  # the loader has applied it
+            if not scalar(connection, "SELECT count(*) FROM shown"):
+                raise self.reading.empty(loaded.empty)
+            self._join(connection, loaded)
+            columns = self._columns(connection, loaded)
+            query = f"""
+                SELECT {", ".join(columns.values())}
+                FROM shown JOIN pages USING (n) LEFT JOIN hits USING (n, rank, doc)
+                ORDER BY n, rank
+            """
+            for table in fetch(connection, query):
+                yield table.rename_columns(list(columns))
+
+    def _join(self, connection: Connection, loaded: Loaded) -> None:
+        connection.execute(_MATCHES, [loaded.clicks_follow_pages])
+        connection.execute(_HITS)
+        counts = {
+            "clicks on nothing shown, dropped": """
+                (SELECT count(*) FROM actions WHERE click)
+                - (SELECT count(*) FROM matches WHERE click)""",
+            "repeated clicks, counted once": """
+                (SELECT count(*) FROM matches WHERE click)
+                - (SELECT count(*) FROM hits WHERE click)""",
+            "satisfying actions on nothing shown, dropped": """
+                (SELECT count(*) FROM actions WHERE NOT click)
+                - (SELECT count(*) FROM matches WHERE NOT click)""",
+            "pages with no results, left out": "count(*) FROM pages ANTI JOIN shown USING (n)",
+            # Clicks are often kept in a file of their own, which is easy to leave out.
+            "pages read without a single click: are the clicks in another file?": """
+                count(DISTINCT n) FROM shown WHERE NOT EXISTS (FROM actions WHERE click)""",
+        }
+        if loaded.repeats:
+            # In a table the query is on each row, and a row with another query is no repeat.
+            query = loaded.columns.get("query", "n") if loaded.repeats == "drop" else "n"
+            connection.execute(_SURPLUS.format(query=query), [loaded.repeats == "replace"])
+            connection.execute("DELETE FROM shown WHERE rowid IN (SELECT row FROM surplus)")
+            counts |= {
+                "repeated impressions, counted once": "count(*) FROM surplus WHERE repeat",
+                "impressions replaced by another at their rank, dropped": """
+                    count(*) FROM surplus WHERE NOT repeat""",
+                "clicks on replaced impressions, dropped": """
+                    count(*) FROM surplus WHERE NOT repeat AND click""",
+            }
+        count_each(connection, self.reading, counts)
+
+    def _columns(self, connection: Connection, loaded: Loaded) -> dict[str, str]:
+        columns = {"page": "pages.page", "doc": "doc", "rank": "rank"}
+        columns["click"] = "coalesce(hits.click, false)"
+        if loaded.has_satisfaction or scalar(connection, "SELECT bool_or(satisfied) FROM hits"):
+            columns["satisfied"] = "coalesce(hits.satisfied, false)"
+        for name in self.reading.features or ():
+            if not find(name, list(loaded.columns)):
+                raise DataError(
+                    f"features= names {name!r}. There are {listed(list(loaded.columns))}."
+                )
+        kept = {"query", loaded.time, *self.wanted_features(list(loaded.columns))}
+        columns |= {name: sql for name, sql in loaded.columns.items() if name in kept}
+        present = {role: role if role in columns else None for role in _STANDARD}
+        self.roles = Roles(**{**present, "time": loaded.time if loaded.time in columns else None})
+        return {**columns, ORIGIN: loaded.origin}
+
+
+def count_each(connection: Connection, reading: Reading, counts: dict[str, str]) -> None:
+    """Report under each reason what ``SELECT`` and its SQL give."""
+    for reason, query in counts.items():
+        reading.report[reason] += int(scalar(connection, f"SELECT {query}") or 0)
+
+
+def names_of(actions: str | Sequence[str]) -> list[str]:
+    """The user's action names, in lower case."""
+    return [name.lower() for name in ([actions] if isinstance(actions, str) else actions)]
+
+
+def choose_actions(
+    seen: dict[str, int],
+    reading: Reading,
+    click_actions: str | Sequence[str] | None,
+    satisfied_actions: str | Sequence[str] | None,
+) -> tuple[list[str], list[str]]:
+    """The actions that count as a click and as satisfaction. The rest of `seen` are reported."""
+    clicks = names_of(("click", "click_through") if click_actions is None else click_actions)
+    hinted = click_actions is not None or any("click" in name for name in seen)
+    if seen and hinted and not set(clicks) & set(seen):
+        raise DataError(
+            f"No event's action is {' or '.join(map(repr, clicks))}. The actions are "
+            f"{listed(sorted(seen))}. Name those that are clicks with click_actions=."
+        )
+    if satisfied_actions is None:  # if a purchase is the click, it cannot also tell clicks apart
+        satisfied_actions = [] if clicks == ["purchase"] else ["purchase"]
+    satisfying = names_of(satisfied_actions)
+    unused = sorted(
+        (-count, name) for name, count in seen.items() if name not in clicks + satisfying
+    )
+    for place, (count, name) in enumerate(unused):
+        action = listed([name]) if place < _MOST_ACTIONS_NAMED else "any other"
+        reading.report[f"events not used, with action {action}"] -= count
+    return clicks, satisfying

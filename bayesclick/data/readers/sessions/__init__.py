@@ -1,0 +1,1 @@
+"""The session formats of the public click logs."""

@@ -1,0 +1,156 @@
+"""One look over a log's page ids and ranks, to learn how its pages lie in its files."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bayesclick.data.columns import decoded, is_text, ranks, to_arrow
+from bayesclick.data.ids import as_values, comparable, encode, runs
+from bayesclick.data.readers.base import FILE_SHIFT, Batches, origins
+from bayesclick.data.readers.spill import Spill
+
+_BUCKETS = 256
+_RUNS_BUFFERED = 1_000_000
+# Ids that start again collide nearly always. A few collisions are repeated rows: an error.
+_COLLIDING_SHARE = 0.25
+
+
+@dataclass
+class Survey:
+    """How the pages lie."""
+
+    head_owner: np.ndarray  # for each file, the file in which its first page began
+    head_end: np.ndarray  # and the origin of that page's last row
+    rows: int = 0
+    first_rank: int = 1
+    reused_ids: int = 0  # ids that name a different page in another file
+    scattered: bool = False
+    reported: bool = False
+
+    def owners(self, table: pa.Table) -> np.ndarray:
+        """The file in which each row's page began."""
+        origin = origins(table)
+        file = origin >> FILE_SHIFT
+        return np.where(origin <= self.head_end[file], self.head_owner[file], file)
+
+    def distinct_pages(self, table: pa.Table, page: pa.Array, files: list[str]) -> pa.Array:
+        """Page ids as ``file:id``, so that ids which start again stay apart."""
+        ids = encode(page)
+        pages = encode(pa.array(self.owners(table) * len(ids.values) + ids.codes))
+        file, code = np.divmod(pages.values.to_numpy(), len(ids.values))
+        text = pa.large_string()
+        labels = pc.binary_join_element_wise(
+            pa.array(files, text).take(file), ids.values.take(code).cast(text), pa.scalar(":", text)
+        )
+        return pa.DictionaryArray.from_arrays(pages.codes, labels)
+
+
+def page_column(batches: Batches, table: pa.Table) -> pa.Array:
+    """A table's page ids, as integers or text."""
+    name = str(batches.roles.page)
+    with batches.reading.locating(table):
+        return decoded(comparable(to_arrow(table[name]), name))
+
+
+def hashes(connection: duckdb.DuckDBPyConnection, ids: pa.Array) -> np.ndarray:
+    """A 64-bit hash that is the same for 7 and for "7"."""
+    ids = as_values(ids)
+    if is_text(ids):
+        number = "try_cast(id AS BIGINT)"
+        text = "(hash(id) >> 1)::BIGINT"
+        key = f"CASE WHEN {number}::VARCHAR = id THEN {number} ELSE {text} END AS key"
+        keys = connection.from_arrow(pa.table({"id": ids})).project(key).fetchnumpy()["key"]
+    else:
+        keys = ids.to_numpy()
+    return pd.util.hash_array(np.asarray(keys))
+
+
+def survey(batches: Batches, tables: Iterable[pa.Table]) -> Survey:
+    """Survey batches, each of which lies in one file, in memory that does not grow with them."""
+    files = len(batches.reading.files)
+    found = Survey(np.arange(files), np.zeros(files, np.int64))
+    with closing(Spill()) as spill, duckdb.connect(config={"threads": 1}) as connection:
+        buffered: list[np.ndarray] = []
+        last, last_file, last_rank, waiting = None, -1, 0, 0
+        for table in tables:
+            found.rows += len(table)
+            page, rank = page_column(batches, table), _rank_column(batches, table)
+            found.first_rank = min(found.first_rank, int(rank.min()))
+            if found.scattered and files == 1:
+                continue
+            origin, starts = origins(table), runs(page)
+            file = int(origin[0] >> FILE_SHIFT)
+            # A run of rows with one id is kept as its id's hash, its file, and its ranks as bits.
+            batch = np.empty((3, len(starts) - 1), np.uint64)
+            batch[0] = hashes(connection, page.take(starts[:-1]))
+            batch[1] = file
+            batch[2] = np.bitwise_or.reduceat(np.uint64(1) << rank.astype(np.uint64), starts[:-1])
+            if last is not None:
+                if last[0] == batch[0, 0] and (file == last_file or rank[0] == last_rank + 1):
+                    batch[1, 0] = last[1]
+                    batch[2, 0] |= last[2]
+                    if last[1] != file:
+                        found.head_owner[file], found.head_end[file] = (
+                            last[1],
+                            origin[starts[1] - 1],
+                        )
+                else:
+                    buffered.append(last[:, None])
+            last, last_file, last_rank = batch[:, -1].copy(), file, rank[-1]
+            buffered.append(batch[:, :-1])
+            if files == 1:
+                ordered = np.sort(batch[0])
+                found.scattered = bool((ordered[1:] == ordered[:-1]).any())
+            waiting += batch.shape[1]
+            if waiting > _RUNS_BUFFERED:
+                _flush(buffered, spill, _BUCKETS)
+                waiting = 0
+        if last is not None and not found.scattered:
+            buffered.append(last[:, None])
+            _flush(buffered, spill, _BUCKETS if spill.buckets() else 1)
+            _compare_runs(spill, found)
+    return found
+
+
+def _rank_column(batches: Batches, table: pa.Table) -> np.ndarray:
+    if batches.roles.rank is None:  # each file's pages then start from the top, so ids collide
+        return np.ones(len(table), np.int32)
+    with batches.reading.locating(table):
+        return ranks(to_arrow(table[batches.roles.rank]), batches.roles.rank)
+
+
+def _flush(buffered: list[np.ndarray], spill: Spill, buckets: int) -> None:
+    batch = np.concatenate(buffered, axis=1)
+    spill.add(pa.table(list(batch), ["id", "file", "ranks"]), (batch[0] % buckets).astype(np.int64))
+    buffered.clear()
+
+
+def _compare_runs(spill: Spill, found: Survey) -> None:
+    shared = colliding = 0
+    for bucket in spill.buckets():
+        ids, files, bits = (
+            each.to_numpy() for each in pa.concat_tables(spill.read(bucket)).columns
+        )
+        ordered = np.sort(ids)
+        if (ordered[1:] != ordered[:-1]).all():
+            continue
+        order = np.argsort(ids, kind="stable")
+        ids, files, bits = ids[order], files[order], bits[order]
+        in_file = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (files[1:] != files[:-1])))
+        found.scattered |= len(in_file) < len(ids)
+        ids, bits = ids[in_file], np.bitwise_or.reduceat(bits, in_file)
+        starts = runs(pa.array(ids))
+        apart = np.add.reduceat(np.bitwise_count(bits).astype(np.int64), starts[:-1])
+        together = np.bitwise_count(np.bitwise_or.reduceat(bits, starts[:-1]))
+        shared += int(np.count_nonzero(np.diff(starts) > 1))
+        colliding += int(np.count_nonzero(apart > together))
+    if colliding and colliding >= _COLLIDING_SHARE * shared:
+        found.reused_ids = shared
+    elif shared:
+        found.scattered = True

@@ -1,0 +1,1 @@
+"""Logs that are tables: delimited text, Parquet and JSON Lines."""

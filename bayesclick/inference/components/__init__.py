@@ -1,0 +1,1 @@
+"""Terms with a fitter of their own: factors and networks."""

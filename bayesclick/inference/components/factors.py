@@ -1,0 +1,166 @@
+"""Factors: a Gaussian vector for each query and each document, whose product adds to a score."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from bayesclick.data.encoded import Rows, docs_of, queries_of
+from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
+from bayesclick.inference.program.component import Lesson, Part, PartTerm
+
+_START_SCALE = 0.5
+_FIRST_WIDTH = 4  # dimensions tried at first; doubling them costs only as the data repay it
+_FREE_SWEEPS = 4  # before the priors are learned, which would switch off factors still growing
+_MOST_SWEEPS, _SETTLED = 40, 0.003
+_SWITCHED_OFF = 1e-3  # a dimension's share of the signal, in units of the noise
+_BLOCK = 65_536
+
+
+@dataclass(frozen=True)
+class Factors(PartTerm):
+    """`<query's vector, document's vector>`, with a learned prior scale for each dimension."""
+
+    rank: int = 2
+
+    def part(self, arrays: dict[str, np.ndarray]) -> "FactorTables":
+        if not arrays:
+            return FactorTables(self.rank, Vectors.none(), Vectors.none())
+        query, doc = (Vectors(*(arrays[f"{side}/{name}"] for name in _FIELDS)) for side in _SIDES)
+        return FactorTables(self.rank, query, doc)
+
+    def sampled(self, site: str, rows: Rows, zero: Tensor) -> Tensor:
+        hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE).expand([self.rank])
+        product = zero + 1
+        for side in _SIDES:
+            precision = pyro.sample(f"{site}.{side}.precision", hyperprior.to_event(1))
+            unit = dist.Normal(zero, zero + 1).expand([len(rows.levels[side]), self.rank])
+            vectors = (
+                pyro.sample(f"{site}.{side}", unit.to_event(2)) * precision.rsqrt()[..., None, :]
+            )
+            product = product * vectors[..., rows.column(side).astype(np.int64), :]
+        return product.sum(-1)
+
+
+_SIDES, _FIELDS = ("query", "doc"), ("mean", "covariance", "precision")
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """One side's Gaussians: [id, rank] means, [id, rank, rank] covariances, [rank] priors."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    precision: np.ndarray
+
+    @classmethod
+    def none(cls) -> "Vectors":
+        return cls(np.zeros((0, 0)), np.zeros((0, 0, 0)), np.zeros(0))
+
+    def at(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Means and second moments; the prior's for an id never seen."""
+        mean, covariance = (x.take(codes, 0, mode="clip") for x in (self.mean, self.covariance))
+        unseen = codes >= len(self.mean)
+        mean[unseen], covariance[unseen] = 0, np.diag(1 / self.precision)
+        return mean, covariance + mean[:, :, None] * mean[:, None]
+
+    def only(self, dimensions: np.ndarray) -> "Vectors":
+        covariance = self.covariance[:, dimensions][:, :, dimensions]
+        return Vectors(self.mean[:, dimensions], covariance, self.precision[dimensions])
+
+    def restarted(self, count: int, rank: int, rng: np.random.Generator) -> "Vectors":
+        """With new ids at zero, and new dimensions at random: no step would leave that saddle."""
+        mean = rng.normal(0, _START_SCALE, (count, rank))
+        known, live = self.mean.shape
+        mean[:, :live] = np.pad(self.mean, ((0, count - known), (0, 0)))
+        precision = np.r_[self.precision, np.full(rank - live, _START_SCALE**-2)]
+        return Vectors(mean, np.zeros((count, rank, rank)), precision)
+
+    def given(
+        self, other: "Vectors", weight: sparse.sparray, pull: sparse.sparray, learn: bool
+    ) -> "Vectors":
+        """The natural-gradient step of this side, which is exact with `other` held still."""
+        rank = len(self.precision)
+        second = other.covariance + other.mean[:, :, None] * other.mean[:, None]
+        evidence = (weight @ second.reshape(len(second), -1)).reshape(-1, rank, rank)
+        covariance = _inverse(evidence + np.diag(self.precision))
+        mean, precision = np.einsum("nij,nj->ni", covariance, pull @ other.mean), self.precision
+        if learn:  # MacKay's fixed point
+            determined = (1 - precision * np.einsum("nii->ni", covariance)).sum(0)
+            precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * HYPER_RATE)
+        return Vectors(mean, covariance, precision)
+
+
+def _inverse(matrices: np.ndarray) -> np.ndarray:
+    """Of many small positive definite matrices, by sweeps: LAPACK would be called once for each."""
+    if matrices.shape[-1] > 4:
+        return torch.linalg.inv(torch.from_numpy(matrices)).numpy()
+    work = np.ascontiguousarray(matrices.transpose(1, 2, 0))
+    for k in range(len(work)):
+        pivot = 1 / work[k, k]
+        column = work[:, k] * pivot
+        work -= column[:, None] * work[k]
+        work[:, k] = work[k] = column
+        work[k, k] = -pivot
+    return np.ascontiguousarray(-work.transpose(2, 0, 1))
+
+
+@dataclass(frozen=True)
+class FactorTables(Part):
+    """Dimensions for which the log shows no use are dropped, so fewer than `rank` may remain."""
+
+    rank: int
+    query: Vectors
+    doc: Vectors
+    growing: bool = False
+
+    def at(self, rows: Rows) -> np.ndarray:
+        keys = rows.keys[rows.columns["pair"]]
+        result = np.zeros((2, len(keys)))
+        for start in range(0, len(keys) if len(self.doc.precision) else 0, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            left, left_second = self.query.at(queries_of(keys[block]))
+            right, right_second = self.doc.at(docs_of(keys[block]))
+            result[0, block] = np.einsum("ni,ni->n", left, right)
+            result[1, block] = np.einsum("nij,nij->n", left_second, right_second)
+        result[1] = (result[1] - result[0] ** 2).clip(0)
+        return result
+
+    def taught(self, lesson: Lesson) -> "FactorTables":
+        assert lesson.weight is not None and lesson.target is not None
+        keys = lesson.examples.rows.keys
+        cells = queries_of(keys), docs_of(keys)
+        weight = sparse.csr_array((lesson.weight, cells))
+        pull = sparse.csr_array((lesson.weight * lesson.target, cells))
+        query, doc = self.query, self.doc
+        # Dropped dimensions start afresh on each chunk, and again while more turn out to be of use:
+        # a weak one may show only when the strong ones are no longer taken for noise.
+        fresh = lesson.first or (self.growing and len(doc.precision) < self.rank)
+        if fresh:
+            width = min(self.rank, max(_FIRST_WIDTH, 2 * len(doc.precision)))
+            query = query.restarted(weight.shape[0], width, lesson.rng)
+            doc = doc.restarted(weight.shape[1], width, lesson.rng)
+        before = np.zeros(0)
+        for sweep in range(_MOST_SWEEPS if len(doc.precision) else 0):
+            learn = sweep >= _FREE_SWEEPS or not fresh
+            query = query.given(doc, weight, pull, learn)
+            doc = doc.given(query, weight.T, pull.T, learn)
+            signal = (query.mean**2 * (weight @ doc.mean**2)).sum(0) / len(keys)
+            if not learn:
+                continue
+            live = np.flatnonzero(signal > _SWITCHED_OFF)
+            if len(live) < len(signal):
+                query, doc = query.only(live), doc.only(live)
+            if not len(live) or (
+                len(before) == len(live) and np.allclose(before, signal[live], _SETTLED)
+            ):
+                break
+            before = signal[live]
+        return FactorTables(self.rank, query, doc, len(doc.precision) > len(self.doc.precision))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {f"{s}/{name}": getattr(getattr(self, s), name) for s in _SIDES for name in _FIELDS}

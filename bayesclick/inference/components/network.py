@@ -1,0 +1,279 @@
+"""A deterministic torch module as a term of a score. Its weights are point estimates."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+
+from bayesclick.data.encoded import Rows
+from bayesclick.errors import DataError
+from bayesclick.inference.components.trainer import Course, Descent, Recipe, State
+from bayesclick.inference.program.component import Examples, Lesson, Part, PartTerm, under
+from bayesclick.nn import grow, own
+
+_PREDICT_ROWS = 1024, 16_384  # the fewest at once, which fit the cache, and the most
+_HIDDEN = 0.02  # the share of an own module's codes hidden in training, so that it learns "unseen"
+_PROBES = 4096  # held-out pairs, at most, from which the spreads are found
+_GRACE = 100  # batches before training may stop: interactions start near a saddle
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Network(PartTerm):
+    """A module's output for some feature columns."""
+
+    fields: tuple[str, ...] = ()
+    recipe: Recipe | None = field(default=None, compare=False)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.fields
+
+    def part(self, arrays: dict[str, np.ndarray]) -> "FittedNetwork":
+        assert self.recipe is not None
+        network = FittedNetwork(self.fields, self.recipe)
+        if not arrays:
+            return network
+        codes, state, curvature = (under(k, arrays) for k in ("codes", "state", "curvature"))
+        network = replace(
+            network,
+            codes={name: codes[str(i)] for i, name in enumerate(self.fields) if str(i) in codes},
+            curvature={name: torch.tensor(v) for name, v in curvature.items()},
+            spreads=arrays["spreads"],
+            losses=arrays["losses"],
+        )
+        with network.randomness(0):
+            module = network.built(Generator())
+        try:
+            module.load_state_dict({name: torch.tensor(v) for name, v in state.items()})
+        except RuntimeError as error:
+            raise DataError(f"The saved weights are not this backbone's. {error}") from None
+        return replace(network, module=module.eval())
+
+
+@dataclass(frozen=True)
+class FittedNetwork(Part):
+    """A module, and what it needs to learn more.
+
+    Attributes
+    ----------
+    codes
+        For each categorical field, the module's code for each lasting one; -1 for a value that was
+        in no row it trained on.
+    curvature
+        What the rows so far have left, as `Descent` takes it. Pairs need none, being all kept.
+    spreads
+        For pairs: the variance that each categorical field adds when its value is unseen.
+    losses
+        The held-out loss before its latest training, and after each epoch of it.
+    """
+
+    fields: tuple[str, ...]
+    recipe: Recipe
+    module: nn.Module | None = None
+    codes: dict[str, np.ndarray] = field(default_factory=dict)
+    curvature: State = field(default_factory=dict)
+    spreads: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(int(x.max(initial=-1)) + 1 + self.recipe.own for x in self.codes.values())
+
+    @property
+    def unseen(self) -> int:
+        return own.UNSEEN if self.recipe.own else -1
+
+    def randomness(self, seed: int, device: torch.device = _CPU) -> AbstractContextManager[None]:
+        return own.seeded(seed, device) if self.recipe.own else nullcontext()
+
+    def built(self, generator: Generator) -> nn.Module:
+        """An untrained module for the present vocabularies."""
+        module = self.recipe.build(self.sizes, len(self.fields) - len(self.codes), generator)
+        if not isinstance(module, nn.Module):
+            raise DataError(f"A backbone must be a torch module, not {type(module).__name__}.")
+        grow(module, self.sizes, generator)
+        return module.cpu()
+
+    def inputs(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """[row, field] codes and [row, field] numbers, as the module takes them."""
+        count, numeric = rows.starts[-1], [name for name in self.fields if name not in self.codes]
+        codes = np.empty((count, len(self.codes)), np.int64)
+        for i, (name, known) in enumerate(self.codes.items()):
+            lasting = rows.levels[name]
+            by_level = np.where(lasting < len(known), known.take(lasting, mode="clip"), -1)
+            codes[:, i] = (by_level + self.recipe.own).take(rows.column(name))
+        numbers = np.empty((count, len(numeric)), np.float32)
+        for i, name in enumerate(numeric):
+            numbers[:, i] = (
+                np.nan_to_num(rows.column(name)) if self.recipe.own else rows.column(name)
+            )
+        return torch.from_numpy(codes), torch.from_numpy(numbers)
+
+    def at(self, rows: Rows) -> np.ndarray:
+        result = np.zeros((2, rows.starts[-1]))
+        if self.module is not None and result.size:
+            codes, numbers = self.inputs(rows)
+            with self.randomness(0):
+                result[0] = self._outputs(self.module, codes, numbers).numpy()
+            if len(self.spreads):
+                result[1] = (codes == self.unseen).numpy() @ self.spreads
+        return result
+
+    def discounted(self, keep: float) -> "FittedNetwork":
+        return replace(self, curvature={name: keep * x for name, x in self.curvature.items()})
+
+    def taught(self, lesson: Lesson) -> "FittedNetwork":
+        train, check = _split(lesson)
+        seed = int(lesson.rng.integers(2**62))
+        generator = Generator(lesson.device).manual_seed(seed)
+        with self.randomness(seed, lesson.device):
+            network, descent = self._started(lesson, train, check, generator)
+            grace = 0 if self.module is not None and lesson.target is not None else _GRACE
+            module, losses, schedule = descent.run(lesson.rng, lesson.tick, grace)
+            if lesson.target is not None:
+                network = replace(network, module=module.cpu(), losses=np.array(losses))
+                return replace(network, spreads=network._spreads(lesson.examples.rows, check))
+            if schedule and len(train) < len(lesson.examples.rows):
+                # The held-out rows have said when to stop. No later update could learn from them.
+                del network, descent, module  # before as much memory is taken again
+                network, descent = self._started(lesson, np.r_[train, check], check, generator)
+                module = descent.follow(schedule, lesson.rng, lesson.tick)
+        return replace(
+            network, module=module.cpu(), losses=np.array(losses), curvature=descent.curvature()
+        )
+
+    def _started(
+        self, lesson: Lesson, train: np.ndarray, check: np.ndarray, generator: Generator
+    ) -> tuple["FittedNetwork", Descent]:
+        network = self._reaching(lesson.examples.rows, train, generator)
+        assert network.module is not None
+        return network, Descent(
+            self.recipe,
+            network.module.to(lesson.device),
+            network._course(lesson, train, check, generator),
+            {name: x.to(lesson.device) for name, x in network.curvature.items()},
+            generator,
+        )
+
+    def _spreads(self, rows: Rows, check: np.ndarray) -> np.ndarray:
+        """How far, in mean square, hiding each field moves the output at some held-out rows."""
+        assert self.module is not None
+        codes, numbers = self.inputs(rows.take(check[:: 1 + len(check) // _PROBES]))
+        outputs, spreads = self._outputs(self.module, codes, numbers), []
+        for hidden in torch.eye(len(self.codes), dtype=torch.bool):
+            blind = self._outputs(self.module, codes.masked_fill(hidden, self.unseen), numbers)
+            known = (codes[:, hidden] != self.unseen).sum().clamp(min=1)
+            spreads.append(float((blind - outputs).square().sum() / known))
+        return np.array(spreads)
+
+    def _reaching(self, rows: Rows, train: np.ndarray, generator: Generator) -> "FittedNetwork":
+        """With a module of its own to train, which has room for the training rows' values."""
+        codes = {
+            name: _extended(self.codes.get(name), rows.levels[name], rows.column(name, train))
+            for name in self.fields
+            if name in rows.levels
+        }
+        grown = replace(self, codes=codes)
+        module = grown.built(generator)
+        if self.module is None:
+            return replace(grown, module=module)
+        learned = copy.deepcopy(self.module)
+        grow(learned, grown.sizes, generator)
+        own.carry_over(learned, module, self.sizes, grown.sizes)
+        if self.recipe.own:
+            probe = [x[: _PREDICT_ROWS[0]] for x in self.inputs(rows)]
+            before, after = (self._outputs(m.eval(), *probe) for m in (self.module, module))
+            if not torch.allclose(before, after, atol=1e-4):
+                raise DataError(
+                    "The backbone's weights do not carry over to larger vocabularies. Give it an "
+                    "nn.Embedding for each field or a bayesclick.nn.FieldEmbeddings, or fit afresh."
+                )
+        shapes = {name: weight.shape for name, weight in module.named_parameters()}
+        curvature = {
+            name: own.widened(x, _leading(shapes[name]), self.sizes, grown.sizes, zeros=True)
+            for name, x in self.curvature.items()
+        }
+        return replace(grown, module=module, curvature=curvature)
+
+    def _course(
+        self, lesson: Lesson, train: np.ndarray, check: np.ndarray, generator: Generator
+    ) -> Course:
+        codes, numbers = (x.to(lesson.device) for x in self.inputs(lesson.examples.rows))
+        if isinstance(lesson.held_out, Examples):
+            held_out = [x.to(lesson.device) for x in self.inputs(lesson.held_out.rows)]
+            loss = lesson.held_out.loss
+        else:
+            held_out, loss = [codes[check], numbers[check]], lesson.examples.loss
+
+        def inputs(which: np.ndarray) -> tuple[Tensor, Tensor]:
+            index = torch.as_tensor(which, device=lesson.device)
+            chosen = codes.index_select(0, index)
+            if self.recipe.own:
+                lots = torch.rand(chosen.shape, generator=generator, device=lesson.device)
+                chosen.masked_fill_(lots < _HIDDEN, own.UNSEEN)
+            return chosen, numbers.index_select(0, index)
+
+        def held_out_loss(module: nn.Module) -> float:
+            return float(loss(check, self._outputs(module, *held_out)))
+
+        if self.recipe.own:  # a table too small is told now, in the terms of this interface
+            assert self.module is not None
+            self._outputs(self.module.eval(), codes.amax(0).expand(2, -1), numbers[[0, 0]])
+        return Course(train, inputs, lesson.examples.loss, held_out_loss)
+
+    @torch.no_grad()
+    def _outputs(self, module: nn.Module, codes: Tensor, numbers: Tensor) -> Tensor:
+        # A batch with an unseen value reads the whole table, for its mean.
+        outputs, size = [], int(np.clip(sum(self.sizes) // 64, *_PREDICT_ROWS))
+        for batch in zip(codes.split(size), numbers.split(size), strict=True):
+            try:
+                logits = module(*batch)
+            except IndexError as error:
+                sizes = dict(zip(self.codes, self.sizes, strict=True))
+                raise DataError(f"The backbone needs tables of these sizes: {sizes}.") from error
+            if not isinstance(logits, Tensor) or logits.shape != (len(batch[0]),):
+                got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+                raise DataError(f"A backbone must return [{len(batch[0])}] logits, not {got}.")
+            outputs.append(logits)
+        return torch.cat(outputs)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        if self.module is None:
+            return {}
+        return {
+            **{f"state/{name}": x.numpy() for name, x in self.module.state_dict().items()},
+            **{f"curvature/{name}": x.numpy() for name, x in self.curvature.items()},
+            **{f"codes/{self.fields.index(name)}": x for name, x in self.codes.items()},
+            "spreads": self.spreads,
+            "losses": self.losses,
+        }
+
+
+def _split(lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the rows to train on, and of those that say when to stop."""
+    rows, held_out = np.arange(len(lesson.examples.rows)), lesson.held_out
+    if isinstance(held_out, Examples):
+        return rows, np.arange(len(held_out.rows))
+    if held_out.all() or not held_out.any():  # too few to spare any
+        return rows, rows
+    return rows[~held_out], rows[held_out]
+
+
+def _extended(known: np.ndarray | None, levels: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`known`, with the next free codes for any new values among `levels[places]`."""
+    codes = np.full(int(levels.max()) + 1, -1, np.int32)
+    if known is not None:
+        codes = np.r_[known, codes[len(known) :]]
+    used = levels[np.bincount(places, minlength=len(levels)) > 0]
+    new = np.sort(used[codes[used] < 0])
+    codes[new] = codes.max() + 1 + np.arange(len(new))
+    return codes
+
+
+def _leading(shape: torch.Size) -> torch.Size:
+    """A parameter's dimensions along which its curvature varies."""
+    return shape[:-1] if len(shape) > 1 else shape

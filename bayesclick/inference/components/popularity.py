@@ -1,0 +1,57 @@
+"""Keeping old evidence true when documents' counts of queries grow.
+
+A score holds `weight[doc] + slope * log(count)`. With the weight lowered by `slope` times the
+growth in the log, every old score stays the same, and the evidence can be restated exactly.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.encoded import Rows, docs_of
+from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.guide.sites import Pairs, widened
+from bayesclick.inference.terms import Popularity
+
+
+def recounted(guide: Guide, rows: Rows) -> Guide:
+    """The guide as if its pairs had been seen with the counts that the completed `rows` have."""
+    for head in guide.heads if len(guide.settled) or len(guide.recent) else ():
+        for term in head.terms:
+            if isinstance(term, Popularity):
+                guide = _restated(guide, rows, term.name, head.table(term), f"{head.name}.doc")
+    return guide
+
+
+def _restated(guide: Guide, rows: Rows, column: str, slopes: str, docs: str) -> Guide:
+    weights, known, size = guide.weights, guide.all_pairs(), len(guide.weights)
+    before = np.zeros(max(rows.levels["doc"].max(), docs_of(known.keys).max()) + 1, np.float32)
+    before[docs_of(known.keys)] = known.traits[column]
+    after = before.copy()
+    after[rows.levels["doc"][rows.column("doc")]] = rows.columns[column]
+
+    members, slope = weights.members(docs), weights.members(slopes)[0]
+    growth = np.zeros(size)
+    growth[members] = (after - before)[weights.codes[members]]
+    to_old = sparse.eye_array(size, format="csr") + sparse.csr_array(
+        (growth[members], (members, np.full(len(members), slope))), (size, size)
+    )
+
+    def restate(pairs: Pairs) -> Pairs:
+        if not len(pairs):
+            return pairs
+        cross = tuple(widened(x, len(pairs), size) @ to_old for x in pairs.cross)
+        return replace(
+            pairs, cross=cross, traits=pairs.traits | {column: after[docs_of(pairs.keys)]}
+        )
+
+    return replace(
+        guide,
+        settled=restate(guide.settled),
+        recent=restate(guide.recent),
+        mean=guide.mean - growth * guide.mean[slope],
+        root=guide.root - np.outer(growth[guide.few], guide.root[guide.few == slope]),
+        slope=to_old.T @ guide.slope,
+        curvature=sparse.csr_array(to_old.T @ guide.curvature @ to_old),
+    )

@@ -1,0 +1,1 @@
+"""The variational posterior, and what can be asked of it."""

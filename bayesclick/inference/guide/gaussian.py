@@ -1,0 +1,192 @@
+"""The guide: all that a fit has learned, from which any posterior quantity follows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.arrays import padded, run_starts
+from bayesclick.data.encoded import Rows, docs_of, queries_of
+from bayesclick.inference.guide.rank_prior import UsualRanks
+from bayesclick.inference.guide.sites import Pairs, widened
+from bayesclick.inference.guide.variables import Precisions, first_precisions
+from bayesclick.inference.guide.weights import Weights
+from bayesclick.inference.program.component import Part
+from bayesclick.inference.terms import Head, Popularity, Term, UsualRank
+
+
+class Samples(NamedTuple):
+    """NUTS's draws: [chain, draw, weight], and [chain, draw, local head, pair]."""
+
+    shared: np.ndarray
+    totals: np.ndarray
+    diagnostics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A Gaussian over the shared weights, and evidence from which each pair's Gaussian follows.
+
+    Attributes
+    ----------
+    settled, recent
+        The pairs' evidence. Small updates write to `recent`, whose queries override `settled`'s.
+    mean, variance
+        Of each shared weight.
+    few, root
+        The weights that have a full covariance, and a square root of it.
+    slope, curvature
+        The shared weights' part of the evidence.
+    exposure
+        [2, weight]: each weight's multiplier, and its square, summed over all impressions.
+    exposed
+        How many impressions that is, after any discount.
+    pending
+        Impressions taken in since the prior scales were last learned.
+    anchor
+        The prior mean and scale of the usual rank's slope, as the log has set them.
+    parts
+        Factors and networks, by "head.term".
+    samples
+        If NUTS was run, its draws, which then take the Gaussian's place.
+    """
+
+    heads: tuple[Head, ...]
+    precisions: Precisions
+    settled: Pairs
+    recent: Pairs
+    weights: Weights = field(default_factory=Weights)
+    mean: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    variance: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    few: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    root: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    slope: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    curvature: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0)))
+    exposure: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
+    exposed: float = 0.0
+    usual_ranks: UsualRanks = field(default_factory=UsualRanks)
+    pending: int = 0
+    anchor: tuple[float, float] = (0.0, 1.0)
+    parts: dict[str, Part] = field(default_factory=dict)
+    samples: Samples | None = None
+
+    @classmethod
+    def prior(cls, heads: tuple[Head, ...]) -> "Guide":
+        nothing = Pairs.blank(np.zeros(0, np.int64), sum(head.local for head in heads))
+        parts = {head.table(term): term.part({}) for head in heads for term in head.part_terms}
+        return cls(heads, first_precisions(heads), nothing, nothing, parts=parts)
+
+    @property
+    def chains(self) -> int:
+        """How many chains NUTS ran; 0 for a variational fit."""
+        return 0 if self.samples is None else len(self.samples.shared)
+
+    @property
+    def draws(self) -> int:
+        return 0 if self.samples is None else self.chains * self.samples.shared.shape[1]
+
+    @property
+    def trait_names(self) -> list[str]:
+        return sorted({name for head in self.heads for name in head.trait_names})
+
+    def completed(self, rows: Rows, learning: bool) -> Rows:
+        """The rows with any column that comes from the pairs seen so far.
+
+        When not `learning`, no row's value depends on the others.
+        """
+        terms = [t for head in self.heads for t in head.terms if isinstance(t, Popularity)]
+        if not terms:
+            return rows
+        pairs, docs = self.all_pairs(), docs_of(rows.keys)
+        new = ~pairs.has(rows.keys)
+        known = np.bincount(docs_of(pairs.keys), minlength=docs.max() + 1)
+        counts = known[docs] + (
+            np.bincount(docs[new], minlength=len(known))[docs] if learning else new
+        )
+        if known.any() and not learning:  # the slope says nothing of counts below any seen
+            counts = counts.clip(known[known > 0].min())
+        by_pair = dict.fromkeys((t.name for t in terms), np.log(counts, dtype=np.float32))
+        return rows.adding(**{k: v.take(rows.columns["pair"]) for k, v in by_pair.items()})
+
+    def head(self, name: str) -> Head:
+        for head in self.heads:
+            if head.name == name:
+                return head
+        raise KeyError(name)
+
+    def reaching(self, rows: Rows, heads: tuple[Head, ...] = ()) -> "Guide":
+        """With any further `heads`, and all weights that `rows` reach; new ones at their prior."""
+        heads = (*self.heads, *(h for h in heads if h.name not in {old.name for old in self.heads}))
+        weights, precisions = self.weights.extend(heads, rows), first_precisions(heads)
+        precisions |= self.precisions
+        known, size = len(self.weights), len(weights)
+        prior_variance = 1 / weights.each(precisions[table] for table in weights.terms)
+        return replace(
+            self,
+            heads=heads,
+            precisions=precisions,
+            weights=weights,
+            mean=np.r_[self.mean, weights.prior_mean[known:]],
+            variance=np.r_[self.variance, prior_variance[known:]],
+            slope=padded(self.slope, size),
+            curvature=widened(self.curvature, size, size),
+            exposure=np.pad(self.exposure, ((0, 0), (0, size - known))),
+        )
+
+    def anchored(self, mean: float, scale: float) -> "Guide":
+        """With this prior on each usual-rank slope that takes its prior from the log."""
+
+        def anchor(term: Term) -> Term:
+            takes = isinstance(term, UsualRank) and term.anchored
+            return replace(term, mean=mean, scale=scale) if takes else term
+
+        heads = tuple(replace(head, terms=tuple(map(anchor, head.terms))) for head in self.heads)
+        terms = {table: anchor(term) for table, term in self.weights.terms.items()}
+        fixed = {table: t.scale**-2 for table, t in terms.items() if t.scale is not None}
+        weights, precisions = Weights(terms, self.weights.keys), self.precisions | fixed
+        return replace(
+            self, heads=heads, weights=weights, precisions=precisions, anchor=(mean, scale)
+        )
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        """The weights that have a variance alone."""
+        return np.setdiff1d(np.arange(len(self.weights)), self.few, assume_unique=True)
+
+    @cached_property
+    def conditional_variance(self) -> np.ndarray:
+        """Each weight's variance given all else: what it adds to a score's, once ridges cancel."""
+        prior = self.weights.each(self.precisions[table] for table in self.weights.terms)
+        return np.minimum(1 / (prior + self.curvature.diagonal().clip(0)), self.variance)
+
+    def draw(self, draws: int, rng: np.random.Generator) -> np.ndarray:
+        """[draw, weight]: joint draws of the shared weights."""
+        noise = rng.standard_normal((draws, len(self.mean)))
+        noise[:, self.few] = noise[:, self.few] @ self.root.T
+        noise[:, self.independent] *= np.sqrt(self.variance[self.independent])
+        return self.mean + noise
+
+    def all_pairs(self) -> Pairs:
+        return self.settled.overridden_by(self.recent) if len(self.recent) else self.settled
+
+    def pairs_of(self, queries: np.ndarray) -> Pairs:
+        """Every known pair of some sorted queries."""
+        settled, recent = (x.take(x.of_queries(queries)) for x in (self.settled, self.recent))
+        return settled.overridden_by(recent)
+
+    def pairs_near(self, keys: np.ndarray) -> Pairs:
+        """Every known pair of the queries of these sorted keys, and the keys themselves."""
+        queries = queries_of(keys)
+        return self.pairs_of(queries[run_starts(queries)]).including(keys)
+
+
+def blocks(pairs: Pairs, size: int) -> Iterator[Pairs]:
+    """The pairs in runs of whole queries, about `size` at a time."""
+    starts = run_starts(queries_of(pairs.keys))
+    bounds = np.r_[starts[run_starts(starts // size)], len(pairs)]
+    for start, stop in pairwise(bounds):
+        yield pairs.take(slice(start, stop))

@@ -1,0 +1,107 @@
+"""The posterior over some queries' pairs, derived from a guide when it is asked for."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.inference.guide.gaussian import Guide, Samples
+from bayesclick.inference.guide.sites import Pairs, scale_rows, widened
+from bayesclick.inference.guide.variables import Unknowns, coupling
+from bayesclick.inference.terms import USUAL_RANK
+
+
+class Belief:
+    """A joint Gaussian over the totals of `pairs` and the shared weights.
+
+    `rank_known` is the share of an unseen pair's usual rank that the caller will supply.
+    """
+
+    def __init__(self, guide: Guide, pairs: Pairs, rank_known: float = 0.0) -> None:
+        self.guide, self.pairs, usual = guide, pairs, guide.usual_ranks
+        self.unknowns = Unknowns(guide.heads, guide.weights, pairs, usual.mean, parts=guide.parts)
+        self.tiers = self.unknowns.tiers(pairs.own, guide.precisions)
+        self.cross = [widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross]
+        for k, (head, tier) in enumerate(zip(self.unknowns.local_heads, self.tiers, strict=True)):
+            if head.term(USUAL_RANK.name) and not self._seen.all():
+                (slope,) = guide.mean[guide.weights.members(head.table(USUAL_RANK))]
+                doubt = slope**2 * usual.variance * (1 - rank_known) * ~self._seen
+                self.tiers[k] = replace(tier, doubt=tier.doubt + doubt)
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        """[local head, pair]: the means."""
+        result = np.empty_like(self.pairs.slope)
+        for k, tier in enumerate(self.tiers):
+            centre = self.unknowns.centre(k, self.guide.mean)
+            slope = self.pairs.slope[k] - self.cross[k] @ self.guide.mean - tier.evidence * centre
+            result[k] = centre + tier.solve(slope)
+        if (samples := self.guide.samples) is not None:
+            result[:, self._seen] = samples.totals[..., self._sample_places].mean((0, 1))
+        return result
+
+    def _link(self, k: int) -> sparse.csr_array:
+        return coupling(self.unknowns, k, self.tiers[k], self.cross[k])[0]
+
+    def marginal(
+        self, k: int, design: sparse.csr_array, common: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of local head k's totals plus `(design + common) @ weights`."""
+        guide, tier, link = self.guide, self.tiers[k], self._link(k)
+        response = (design[:, guide.few] @ guide.root + common[guide.few] @ guide.root).T
+        response -= tier.solve((link[:, guide.few] @ guide.root).T)
+        variance = tier.variance + np.einsum("dp,dp->p", response, response)
+        if len(guide.independent):
+            direct = (design - scale_rows(link, tier.slack))[:, guide.independent]
+            variance += direct.power(2) @ guide.variance[guide.independent]
+        return self.totals[k] + design @ guide.mean + common @ guide.mean, variance
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Joint draws: [draw, weight] shared weights, and [draw, pair] totals for each local head.
+
+        The shared weights use `rng` first, so equal generators give them again for other pairs.
+        """
+        if self.guide.samples is not None:
+            return self._sampled(self.guide.samples, count, rng)
+        return self._given(self.guide.draw(count, rng), rng)
+
+    def _sampled(
+        self, samples: Samples, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """All of NUTS's draws chain by chain, or a random `count` of them.
+
+        Whatever the log never showed is drawn from the Gaussian.
+        """
+        (_, each, known), made = samples.shared.shape, self.guide.draws
+        places = np.arange(made) if count == made else np.resize(rng.permutation(made), count)
+        chosen = np.divmod(places, each)
+        shared = self.guide.draw(count, rng)
+        shared[:, :known] = samples.shared[chosen]
+        _, totals = self._given(shared, rng)
+        for k, total in enumerate(totals):
+            total[:, self._seen] = samples.totals[:, :, k, self._sample_places][chosen]
+        return shared, totals
+
+    @cached_property
+    def _seen(self) -> np.ndarray:
+        return self.pairs.counts[0] > 0
+
+    @cached_property
+    def _sample_places(self) -> np.ndarray:
+        return np.searchsorted(self.guide.settled.keys, self.pairs.keys[self._seen])
+
+    def _own_noise(self, rng: np.random.Generator) -> np.random.Generator:
+        """Other pairs, drawn from an equal generator, must get other noise."""
+        return np.random.default_rng([int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()])
+
+    def _given(
+        self, shared: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        count = len(shared)
+        moved = (shared - self.guide.mean).T
+        own = self._own_noise(rng)
+        return shared, [
+            self.totals[k] - tier.solve((self._link(k) @ moved).T) + tier.noise(count, own)
+            for k, tier in enumerate(self.tiers)
+        ]

@@ -1,0 +1,145 @@
+"""The numbering of the shared weights, and their priors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import combinations_with_replacement
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from torch import Tensor
+
+from bayesclick.data.encoded import Rows
+from bayesclick.inference.guide.sites import scale_rows
+from bayesclick.inference.terms import Column, Head, Term
+
+T = TypeVar("T", np.ndarray, Tensor)
+
+FEW = 600  # how many shared weights get a full covariance
+_CODE_BITS = 32
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Every shared weight, numbered in order of arrival so that old evidence stays in place.
+
+    Attributes
+    ----------
+    terms
+        Each table's term, by "head.term".
+    keys
+        A weight's table (its place in `terms`) and its lasting code there, in one integer.
+    """
+
+    terms: dict[str, Term] = field(default_factory=dict)
+    keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @cached_property
+    def table_of(self) -> np.ndarray:
+        return self.keys >> _CODE_BITS
+
+    @property
+    def codes(self) -> np.ndarray:
+        return self.keys & (1 << _CODE_BITS) - 1
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.keys)
+
+    def find(self, table: str, codes: np.ndarray) -> np.ndarray:
+        """The numbers of some of a table's weights; -1 for any that it does not have."""
+        return self._index.get_indexer(
+            list(self.terms).index(table) << _CODE_BITS | codes.astype(np.int64)
+        )
+
+    def members(self, table: str) -> np.ndarray:
+        return np.flatnonzero(self.table_of == list(self.terms).index(table))
+
+    def extend(self, heads: Iterable[Head], rows: Rows) -> "Weights":
+        """With every weight that these rows can reach."""
+        terms = {h.table(t): t for h in heads for t in (*h.centre_terms, *h.direct_terms)}
+        known, keys = Weights(self.terms | terms, self.keys), [self.keys]
+        for table, term in terms.items():
+            codes = term.levels(rows).astype(np.int64)
+            new = codes[known.find(table, codes) < 0]
+            keys.append(list(known.terms).index(table) << _CODE_BITS | new)
+        return Weights(known.terms, np.concatenate(keys))
+
+    def each(self, by_table: Iterable[float]) -> np.ndarray:
+        """One value a table, as one a weight."""
+        return np.fromiter(by_table, float)[self.table_of]
+
+    @cached_property
+    def prior_mean(self) -> np.ndarray:
+        return self.each(term.mean for term in self.terms.values())
+
+    @cached_property
+    def few(self) -> np.ndarray:
+        """The weights of the smallest tables, as many as fit the budget. The rest are *many*."""
+        sizes = np.bincount(self.table_of, minlength=len(self.terms))
+        order = np.argsort(sizes, kind="stable")
+        return np.flatnonzero(np.isin(self.table_of, order[sizes[order].cumsum() <= FEW]))
+
+    @cached_property
+    def many(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self)), self.few, assume_unique=True)
+
+    def tables(self, head: Head, terms: Iterable[Term], rows: Rows, values: T) -> dict[Term, T]:
+        """[..., weight] `values`, as [..., level] for each of a head's terms."""
+        return {t: values[..., self.find(head.table(t), t.levels(rows))] for t in terms}
+
+    def design(
+        self, head: Head, terms: Iterable[Term], rows: Rows, column: Column, count: int
+    ) -> sparse.csr_array:
+        """[count, weight]: each result's multiplier for each weight of these terms."""
+        terms = list(terms)
+        numbers, values = np.empty((count, len(terms)), np.int32), np.ones((count, len(terms)))
+        for i, term in enumerate(terms):
+            places, multiplier = term.lookup(column)
+            found = self.find(head.table(term), term.levels(rows))
+            numbers[:, i] = found[0] if places is None else found.take(places)
+            if multiplier is not None:
+                values[:, i] = multiplier
+        starts = np.arange(count + 1, dtype=sparse.get_index_dtype(maxval=values.size)) * len(terms)
+        return sparse.csr_array((values.ravel(), numbers.ravel(), starts), (count, len(self)))
+
+    def exposure(self, heads: Iterable[Head], rows: Rows, shown: np.ndarray | None) -> np.ndarray:
+        """[2, weight]: each weight's multiplier, and its square, summed over all impressions."""
+        total = np.zeros((2, len(self)))
+        count = rows.starts[-1] if shown is None else shown.sum(dtype=float)
+
+        @cache  # heads often have a term in common
+        def sums(term: Term) -> list[np.ndarray]:
+            places, multiplier = term.lookup(rows.column)
+            if places is None:
+                return [np.array([count])] * 2
+            size = len(term.levels(rows))
+            if multiplier is None:
+                return [np.bincount(places, shown, size)] * 2
+            times = multiplier if shown is None else shown * multiplier
+            return [np.bincount(places, x, size) for x in (times, times * multiplier)]
+
+        for head in heads:
+            for term in head.direct_terms:
+                total[:, self.find(head.table(term), term.levels(rows))] += sums(term)
+        return total
+
+
+def weighted_square(design: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
+    """`design.T @ diag(values) @ design`, for a matrix from `Weights.design`."""
+    count, size = design.shape
+    if size**2 > 4 * count:
+        return design.T @ scale_rows(design, values)
+    # Every row has one entry a term, so each two terms make a histogram, which is far quicker.
+    numbers, multipliers = (x.reshape(count, -1).T for x in (design.indices, design.data))
+    total = np.zeros((size, size))
+    for a, b in combinations_with_replacement(range(len(numbers)), 2):
+        cells = values * multipliers[a] * multipliers[b], (numbers[a], numbers[b])
+        part = sparse.coo_array(cells, total.shape).toarray()
+        total += part if a == b else part + part.T
+    return sparse.csr_array(total)

@@ -1,0 +1,1 @@
+"""A chunk's expected log-likelihood, with its gradient and curvature."""

@@ -1,0 +1,67 @@
+"""One integer a result, which holds all that some scores depend on."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from bayesclick.data.arrays import distinct, representatives, run_starts
+from bayesclick.data.encoded import Rows
+
+_SHALLOW = 256  # ranks below this are their own digits
+
+
+class Keys:
+    """Results have the same one of `keys` if they agree on the columns in `reads`."""
+
+    def __init__(self, rows: Rows, reads: Collection[str]) -> None:
+        self.rows, ranks = rows, [name for name in ("rank", "last_click") if name in reads]
+        self.named = sorted({"pair" if k in rows.by_pair else k for k in reads} - set(ranks))
+        keys, size = rows.columns["pair"], len(rows.keys)
+        if "pair" not in self.named:
+            keys, size = np.zeros_like(keys), 1
+        features = [name for name in self.named if name != "pair"]
+        for name in features:
+            codes, values = pd.factorize(rows.columns[name], use_na_sentinel=False)
+            variants, keys = distinct(keys.astype(np.int64) * len(values) + codes)
+            size = len(variants)
+        self.example = representatives(keys, size) if features else None
+        self.digits: dict[str, np.ndarray] = {}
+        for name in ranks:
+            column = rows.columns[name]
+            if rows.deepest < _SHALLOW:
+                self.digits[name], places = np.arange(rows.deepest + 1, dtype=np.int32), column
+            else:
+                self.digits[name], places = distinct(column)
+            size *= len(self.digits[name])
+            keys = keys.astype(np.int32 if size < 2**30 else np.int64, copy=False)
+            keys = keys * len(self.digits[name])
+            keys += places
+        self.keys = keys
+
+    def decode(self, keys: np.ndarray) -> Rows:
+        """What these keys stand for, as pages of one result."""
+        columns = {}
+        for name, values in reversed(self.digits.items()):
+            whole = keys // len(values)  # several times as fast as `divmod`
+            keys, places = whole, keys - whole * len(values)
+            columns[name] = places if self.rows.deepest < _SHALLOW else values.take(places)
+        if self.example is None:
+            columns |= dict.fromkeys(self.named, keys)
+        else:
+            at = self.example.take(keys)
+            columns |= {name: self.rows.column(name, at) for name in self.named}
+        return replace(
+            self.rows, starts=np.arange(len(keys) + 1), columns=columns, reach=self.rows.deepest
+        )
+
+    def merged(self) -> tuple[Rows, np.ndarray]:
+        """One result for each key and outcome, in order of key, and how many it stands for."""
+        ordered = self.keys * 2
+        ordered += self.rows.columns["click"]
+        ordered.sort()
+        starts = run_starts(ordered)
+        first = ordered.take(starts)
+        merged = self.decode(first >> 1).adding(click=(first & 1).astype(bool))
+        return merged, np.diff(starts, append=len(ordered)).astype(np.float32)

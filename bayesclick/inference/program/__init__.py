@@ -1,0 +1,1 @@
+"""What a model is: a program, its components, and its inputs."""

@@ -1,0 +1,159 @@
+"""What the loop needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import reduce
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesclick.data.encoded import Rows
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
+from bayesclick.data.pages import Pages
+from bayesclick.data.readers.source import chunks
+from bayesclick.errors import DataError
+from bayesclick.inference.primitives import link, run
+from bayesclick.inference.terms import Feature, Head, Matrix, Popularity, Vector
+
+_KINDS: dict[str, type["Program"]] = {}
+
+
+def _kind(cls: type) -> str:
+    """The name that a saved file has for a model's class."""
+    return cls.__name__ if cls.__module__.startswith("bayesclick.") else f"user:{cls.__name__}"
+
+
+@dataclass(frozen=True)
+class Program(ABC):
+    """A Pyro program over a batch of pages. Its fields are its settings, saved as JSON.
+
+    Attributes
+    ----------
+    coupling
+        How the results of a page depend on one another, which decides how curvature is found.
+        "page": a page's likelihood is linear in each result's chances, as a chain's is.
+        "counts": as "page", and independent given the last click, so alike results are counted.
+        "rows": independent.
+        "dense": in any way, through few weights.
+    averaged
+        Whether a prediction must be averaged over the score, not being linear in a chance.
+    relevance_from
+        The scores whose product is a pair's relevance.
+    groups
+        Other names that users may give one score, or several at once.
+    """
+
+    coupling: ClassVar[Literal["page", "counts", "rows", "dense"]] = "page"
+    averaged: ClassVar[bool] = False
+    relevance_from: ClassVar[tuple[str, ...]] = ("attractiveness",)
+    groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    @property
+    def of_pages(self) -> bool:
+        """Whether this is a click model: one of how a user goes down a page."""
+        return self.coupling in ("page", "counts")
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[_kind(cls)] = cls
+
+    def describe(self) -> dict[str, Any]:
+        """The class and the settings, as a saved file holds them."""
+        return {"kind": _kind(type(self)), "settings": self.settings()}
+
+    def settings(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @staticmethod
+    def described(
+        description: dict[str, Any], attached: dict[str, np.ndarray], path: object
+    ) -> "Program":
+        kind = description["kind"]
+        if kind not in _KINDS:
+            name = kind.removeprefix("user:")
+            raise DataError(f"{path} holds the model {name}. Define or import that class first.")
+        return _KINDS[kind].from_settings(description["settings"], attached)
+
+    @abstractmethod
+    def program(self, pages: Pages) -> Tensor | None:
+        """Declare the scores, and observe the outcome."""
+
+    def __call__(self, pages: Pages) -> Tensor | None:
+        return self.program(pages)
+
+    def chunks(self, source: Any) -> Iterator[ClickLog]:
+        """What the user has given, as logs."""
+        return chunks(source)
+
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
+        """The encoder grown by the log's ids, and the log as numbers, its outcome as `click`."""
+        return encoder.encode(log, self.features)
+
+    @property
+    def no_outcome(self) -> str:
+        """What to tell the user of a log that has no outcome."""
+        return "The log has no click column. Add one, or name it with click=."
+
+    def measures_rates(self, rows: Rows) -> bool:
+        """Whether a row's outcome is a noisy click rate, and not one click."""
+        return False
+
+    def baseline(self, rows: Rows) -> np.ndarray | None:
+        """The prediction that this model corrects, if it is that kind."""
+        return None
+
+    def with_fields_of(self, settings: dict[str, Any]) -> "Program":
+        """This model with whatever a fit found in its log, taken from saved `settings`."""
+        return self
+
+    def attachments(self) -> dict[str, np.ndarray]:
+        """Arrays that a saved file must hold for `described` to make this model again."""
+        return {}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any], attached: dict[str, np.ndarray]) -> "Program":
+        return cls(**settings)
+
+    def usable(self, rows: Rows) -> tuple[Rows, dict[str, int]]:
+        """The rows to learn from, and a count by reason of any that are left out."""
+        return rows, {}
+
+    def relevance(self, chances: Mapping[str, np.ndarray]) -> np.ndarray:
+        """A pair's relevance, from the chances in `relevance_from`."""
+        return reduce(np.multiply, chances.values())
+
+    def heads(self, observed: tuple[str, ...] = ("click",)) -> tuple[Head, ...]:
+        """The scores that the program declares when these columns are observed."""
+        found: dict[str, Head] = {}
+
+        def record(head: Head, pages: Pages) -> Tensor:
+            found[head.name] = head
+            whole = isinstance(head.terms[0], Matrix | Vector)
+            return link(
+                head, torch.zeros(len(head.terms[0].levels(pages.rows)) if whole else (1, 1))
+            )
+
+        one = np.ones(1, np.int32)
+        columns: dict[str, np.ndarray] = {"pair": one - 1, "rank": one} | dict.fromkeys(
+            observed, one > 0
+        )
+        columns |= dict.fromkeys(self.columns, np.zeros(1, np.float32))
+        run(self, Pages(Rows(np.arange(2), columns, {"pair": one - 1}), one - 1), record)
+        return tuple(found.values())
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Columns that the program reads from `pages` itself, which its `encode` must supply."""
+        return ()
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """Every feature column that the program's terms need."""
+        terms = [term for head in self.heads() for term in (*head.direct_terms, *head.part_terms)]
+        named = [t for t in terms if t.is_part or isinstance(t, Feature)]
+        return tuple(
+            dict.fromkeys(k for t in named if not isinstance(t, Popularity) for k in t.reads)
+        )

@@ -1,0 +1,108 @@
+"""Dividing a fit among processes or threads by query, and joining the parts again."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.encoded import Rows, queries_of
+from bayesclick.inference.collective import Team
+from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.guide.sites import Pairs, join
+from bayesclick.inference.options import Work
+from bayesclick.inference.program.base import Program
+from bayesclick.inference.threads import cores, in_threads
+from bayesclick.inference.update import Absorbed, absorb
+
+_RESULTS_A_THREAD = 500_000
+_LARGEST_QUERIES = 100
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly
+_MOST_THREADS = 8  # they take turns at running Python itself
+
+
+def _owned(keys: np.ndarray, team: Team, owners: np.ndarray | None) -> np.ndarray:
+    """The places of this member's pairs. Queries go round in turn, unless `owners` lists them."""
+    owners = np.arange(team.size) if owners is None else owners
+    return np.flatnonzero(owners.take(queries_of(keys) % len(owners)) == team.rank)
+
+
+def _top_pairs(rows: Rows) -> np.ndarray:
+    return rows.keys.take(rows.column("pair", rows.starts[:-1]))
+
+
+def _balanced(rows: Rows, size: int) -> np.ndarray:
+    """An owner for each query. The largest go to whoever has least, and the rest fill them up."""
+    loads = np.bincount(queries_of(_top_pairs(rows)), np.diff(rows.starts))
+    totals, chosen = np.zeros(size), {}
+    for query in np.argsort(-loads)[:_LARGEST_QUERIES]:
+        chosen[query] = totals.argmin()
+        totals[chosen[query]] += loads[query]
+    room = (loads.sum() / size - totals).clip(1).cumsum()
+    owners = np.searchsorted(room / room[-1], np.arange(len(loads)) * _GOLDEN % 1)
+    owners[list(chosen)] = list(chosen.values())
+    return owners
+
+
+def own_pages(rows: Rows, team: Team, owners: np.ndarray | None = None) -> Rows:
+    """The pages of this member's queries."""
+    return rows if team.size == 1 else rows.take(_owned(_top_pairs(rows), team, owners))
+
+
+def own_part(guide: Guide, team: Team, owners: np.ndarray | None = None) -> Guide:
+    """This member's queries. Shared evidence is a sum over members: the first takes it all."""
+    if team.size == 1:
+        return guide
+
+    def own(pairs: Pairs) -> Pairs:
+        return pairs.take(_owned(pairs.keys, team, owners))
+
+    guide = replace(guide, settled=own(guide.settled), recent=own(guide.recent))
+    if team.rank == 0:
+        return guide
+    return replace(guide, slope=0 * guide.slope, curvature=sparse.csr_array(guide.curvature.shape))
+
+
+def joined(guide: Guide, team: Team) -> Guide:
+    """Every process's part, as one ordinary guide."""
+    if team.size == 1:
+        return guide
+    return _as_one(team.gather(guide))
+
+
+def _as_one(parts: list[Guide]) -> Guide:
+    return replace(
+        parts[0],
+        settled=join([part.settled for part in parts]),
+        recent=join([part.recent for part in parts]),
+        slope=reduce(add, (part.slope for part in parts)),
+        curvature=reduce(add, (part.curvature for part in parts)),
+    )
+
+
+def absorb_shared(guide: Guide, model: Program, rows: Rows, work: Work, keep: float) -> Absorbed:
+    """`absorb`: of this process's pages if it has a team, and otherwise shared among threads."""
+    if work.team.size > 1 or work.device.type != "cpu" or guide.parts or not model.of_pages:
+        return absorb(guide, model, own_pages(rows, work.team), work, keep)
+
+    size = _threads_for(guide, rows)
+    owners = _balanced(rows, size) if size > 1 else None
+
+    def job(team: Team) -> Absorbed:
+        mine = replace(work, team=team, tick=work.tick if team.rank == 0 else lambda: None)
+        return absorb(
+            own_part(guide, team, owners), model, own_pages(rows, team, owners), mine, keep
+        )
+
+    parts = in_threads(job, size)
+    left_out = sum((Counter(part.left_out) for part in parts), Counter[str]())
+    return parts[0]._replace(guide=_as_one([part.guide for part in parts]), left_out=left_out)
+
+
+def _threads_for(guide: Guide, rows: Rows) -> int:
+    results = int(rows.starts[-1])
+    if len(guide.settled) > results:  # dividing the known pairs would take longer than the chunk
+        return 1
+    return max(min(results // _RESULTS_A_THREAD, cores(), _MOST_THREADS), 1)

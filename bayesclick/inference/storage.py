@@ -1,0 +1,232 @@
+"""A posterior as one safetensors file: arrays, and a JSON description. No pickle.
+
+docs/saved-files.md describes the format.
+"""
+
+import json
+import os
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+from scipy import sparse
+
+from bayesclick.data.encoded import Rows
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.vocabulary import Vocabulary
+from bayesclick.errors import DataError
+from bayesclick.files import replacing
+from bayesclick.inference.guide.gaussian import Guide, Samples
+from bayesclick.inference.guide.rank_prior import UsualRanks
+from bayesclick.inference.guide.sites import Pairs
+from bayesclick.inference.guide.weights import Weights
+from bayesclick.inference.program.base import Program
+from bayesclick.inference.program.component import PartTerm, under
+from bayesclick.inference.state import Fit
+
+FORMAT_VERSION = 1
+
+Arrays = dict[str, np.ndarray]
+
+# The format's keys, and the attribute that each one holds. A key never changes.
+_GUIDE_ARRAYS = {
+    "mean": "mean",
+    "variance": "variance",
+    "few": "few",
+    "root": "root",
+    "slope": "slope",
+    "exposure": "exposure",
+}
+_GUIDE_NUMBERS = {
+    "exposed": "exposed",
+    "usual_ranks": "usual_ranks",
+    "pending": "pending",
+    "anchor": "anchor",
+}
+_PAIR_ARRAYS = {"keys": "keys", "counts": "counts", "slope": "slope", "own": "own"}
+_SAMPLE_ARRAYS = {"shared": "shared", "totals": "totals"}
+_FIT_FIELDS = {
+    "pages": "pages",
+    "impressions": "impressions",
+    "report": "report",
+    "elbo": "elbo",
+    "converged": "converged",
+}
+
+
+def _by_key(holder: object, table: dict[str, str], prefix: str = "") -> dict[str, Any]:
+    return {prefix + key: getattr(holder, attribute) for key, attribute in table.items()}
+
+
+def _by_attribute(stored: dict[str, Any], table: dict[str, str]) -> dict[str, Any]:
+    return {attribute: stored[key] for key, attribute in table.items()}
+
+
+def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | None = None) -> None:
+    """Save `fit`. An earlier file at `path` is replaced only once the new one is whole."""
+    described, arrays = pack(fit)
+    text = json.dumps(described | {"progress": progress or {}})
+    header = {"bayesclick": str(FORMAT_VERSION), "fit": text, "crc32": _checksum(text, arrays)}
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would make the file private to its owner
+        try:
+            save_file(arrays, draft, header)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        draft.chmod(mode)
+
+
+def read(path: str | os.PathLike[str], model: Program | None = None) -> tuple[Fit, dict[str, Any]]:
+    """The fit saved at `path`, and the progress of the run if the file is a checkpoint."""
+    described, arrays = _open(path)
+    return unpack(described, arrays, path, model), described["progress"]
+
+
+def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
+    guide = fit.guide
+    arrays = _by_key(guide, _GUIDE_ARRAYS, "shared/")
+    arrays |= {
+        "shared/keys": guide.weights.keys,
+        **_pack_sparse("shared/curvature", guide.curvature),
+    }
+    arrays |= _pack_pairs("settled", guide.settled) | _pack_pairs("recent", guide.recent)
+    arrays |= {f"ids/{k}": _pack_ids(v) for k, v in fit.encoder.vocabularies.items()}
+    for name, rows in (("sample", fit.sample), ("backlog", fit.backlog)):
+        arrays |= {f"{name}/{k}": v for k, v in (rows.lasting() if rows else {}).items()}
+    arrays |= {f"model/{name}": values for name, values in fit.model.attachments().items()}
+    for table, part in guide.parts.items():
+        arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
+    if guide.samples is not None:
+        arrays |= _by_key(guide.samples, _SAMPLE_ARRAYS, "nuts/")
+    arrays = {name: np.require(values, requirements="C") for name, values in arrays.items()}
+    described = _by_key(fit, _FIT_FIELDS) | {
+        "model": fit.model.describe(),
+        "heads": [head.name for head in guide.heads],
+        "tables": list(guide.weights.terms),
+        "precisions": guide.precisions,
+        **_by_key(guide, _GUIDE_NUMBERS),
+        "scalings": fit.encoder.scalings,
+        "nuts": guide.samples and guide.samples.diagnostics,
+    }
+    return described, arrays
+
+
+def unpack(
+    described: dict[str, Any], arrays: Arrays, path: object, model: Program | None = None
+) -> Fit:
+    if model is None:
+        model = Program.described(described["model"], under("model", arrays), path)
+    else:  # it has the user's own code; whatever a fit settled comes from the file
+        model = model.with_fields_of(described["model"]["settings"])
+        if json.loads(json.dumps(model.describe())) != described["model"]:
+            raise DataError(f"{path} was not fitted with {model!r}. Give the same settings.")
+    declared = {head.name: head for head in model.heads(("click", "satisfied"))}
+    terms = {head.table(term): term for head in declared.values() for term in head.terms}
+    if unknown := set(described["precisions"]) - {*terms, *declared}:
+        raise DataError(f"{path} has weights that {model!r} no longer has: {sorted(unknown)}.")
+    heads = tuple(declared[name] for name in described["heads"])
+    shared: dict[str, Any] = under("shared", arrays)
+    local = sum(head.local for head in heads)
+    guide = Guide(
+        heads,
+        described["precisions"],
+        _unpack_pairs(under("settled", arrays), local),
+        _unpack_pairs(under("recent", arrays), local),
+        Weights({table: terms[table] for table in described["tables"]}, shared["keys"]),
+        parts={
+            t: term.part(under(f"parts/{t}", arrays))
+            for t, term in terms.items()
+            if isinstance(term, PartTerm)
+        },
+        samples=described["nuts"]
+        and Samples(
+            **_by_attribute(under("nuts", arrays), _SAMPLE_ARRAYS), diagnostics=described["nuts"]
+        ),
+        curvature=_unpack_sparse(under("curvature", shared)),
+        **_by_attribute(described, _GUIDE_NUMBERS),
+        **_by_attribute(shared, _GUIDE_ARRAYS),
+    )
+    guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(*guide.anchor)
+    encoder = Encoder(
+        {name: _unpack_ids(values) for name, values in under("ids", arrays).items()},
+        {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
+    )
+    fields = _by_attribute(described, _FIT_FIELDS)
+    fields["elbo"] = tuple(fields["elbo"])
+    sample, backlog = (under(name, arrays) for name in ("sample", "backlog"))
+    pages = Rows.from_lasting(sample), Rows.from_lasting(backlog) if backlog else None
+    return Fit(model, encoder, guide, *pages, **fields)
+
+
+def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+    file = os.path.expanduser(path)
+    if not os.path.isfile(file):
+        raise DataError(f"There is no file {path}.")
+    damaged = f"{path} is cut short, altered, or not a saved posterior. Save or copy it again."
+    try:
+        with safe_open(file, "numpy") as saved:
+            header = saved.metadata() or {}
+            version = header.get("bayesclick", "")
+            if version.isdecimal() and int(version) > FORMAT_VERSION:
+                raise DataError(
+                    f"{path} has format version {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade bayesclick."
+                )
+            arrays = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError, AttributeError) as error:  # the last two: a foreign dtype
+        raise DataError(damaged) from error
+    text = header.get("fit", "")
+    if version != str(FORMAT_VERSION) or header.get("crc32") != _checksum(text, arrays):
+        raise DataError(damaged)
+    return json.loads(text), arrays
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    code = zlib.crc32(text.encode())
+    for name, values in sorted(arrays.items()):
+        code = zlib.crc32(f"{name} {values.dtype} {values.shape}".encode(), code)
+        code = zlib.crc32(values.reshape(-1).view(np.uint8).data, code)
+    return str(code)
+
+
+def _pack_sparse(prefix: str, matrix: sparse.csr_array) -> Arrays:
+    parts = {name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
+    return {f"{prefix}/{name}": np.asarray(values) for name, values in parts.items()}
+
+
+def _unpack_sparse(parts: Arrays) -> sparse.csr_array:
+    cells = parts["data"], parts["indices"], parts["indptr"]
+    matrix = sparse.csr_array(cells, tuple(parts["shape"]))
+    matrix.check_format()
+    return matrix
+
+
+def _pack_pairs(prefix: str, pairs: Pairs) -> Arrays:
+    arrays = _by_key(pairs, _PAIR_ARRAYS)
+    arrays |= {f"traits/{name}": values for name, values in pairs.traits.items()}
+    for k, cross in enumerate(pairs.cross):
+        arrays |= _pack_sparse(f"cross/{k}", cross)
+    return {f"{prefix}/{name}": values for name, values in arrays.items()}
+
+
+def _unpack_pairs(arrays: Arrays, heads: int) -> Pairs:
+    cross = tuple(_unpack_sparse(under(f"cross/{k}", arrays)) for k in range(heads))
+    return Pairs(**_by_attribute(arrays, _PAIR_ARRAYS), cross=cross, traits=under("traits", arrays))
+
+
+def _pack_ids(vocabulary: Vocabulary) -> np.ndarray:
+    table, sink = pa.table({"id": vocabulary.values}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _unpack_ids(values: np.ndarray) -> Vocabulary:
+    ids = pa.ipc.open_stream(pa.py_buffer(values)).read_all()["id"]
+    ids.validate(full=True)
+    return Vocabulary(ids)

@@ -1,0 +1,155 @@
+"""Running the loop for a user: checked options, a progress bar, and checkpoints."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from bayesclick.data.encoded import concatenate
+from bayesclick.data.log import ClickLog
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference import nuts, storage
+from bayesclick.inference.collective import Distributed, Team
+from bayesclick.inference.options import MOST_PASSES, Work
+from bayesclick.inference.program.inputs import whole
+from bayesclick.inference.sharding import joined, own_part
+from bayesclick.inference.state import Fit
+from bayesclick.inference.stream import learn
+
+_QUIET_SECONDS = 2.0
+NUTS_RESULTS = 200_000
+
+
+def train(
+    fit: Fit,
+    source: Any,
+    *,
+    discount: float = 1.0,
+    valid: Any = None,
+    seed: int = 0,
+    passes: int | None = None,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
+    progress: bool = True,
+) -> Fit:
+    """`fit` after it has taken in `source`. The options are those of `Posterior.update`."""
+    _check(discount, seed, passes, device)
+    if valid is not None:
+        if not any(head.part_terms and not head.local for head in fit.guide.heads):
+            raise DataError("valid= is for bc.CTR, which stops early. Other models need none.")
+        valid = whole(fit.model, valid)
+        if valid.click is None:
+            raise DataError(f"valid=: {fit.model.no_outcome}")
+    if distributed and (fit.guide.parts or not fit.model.of_pages):
+        raise DataError("distributed=True is for click models without factors or a backbone.")
+    team = Distributed() if distributed else Team()
+    logs, done, ledger = fit.model.chunks(source), 0, None
+    if checkpoint is not None:
+        job = {"seed": seed, "passes": passes, "discount": discount, "from": fit.impressions}
+        ledger = _Ledger(Path(checkpoint), job, logs)
+        fit, done = ledger.resume(fit)
+        logs, discount = ledger.logs, 1.0 if done else discount
+
+    before, converged, fit = fit.pages, fit.converged, replace(fit, guide=own_part(fit.guide, team))
+    with _bar("Fitting", "passes", progress and not team.rank) as bar:
+        work = Work((seed,), passes or MOST_PASSES, device=torch.device(device), team=team)
+        for grown, count in learn(fit, logs, replace(work, tick=bar.update), discount, valid):
+            fit = grown
+            bar.set_postfix_str(f"{fit.pages:,} pages", refresh=False)
+            if ledger is not None:
+                merged = replace(fit, guide=joined(fit.guide, team))
+                fit = replace(fit, guide=own_part(merged.guide, team))  # as a resumed fit has it
+                if team.rank == 0:
+                    ledger.write(merged, done + count)
+    if fit.pages == before and not done:
+        raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
+    if converged and not fit.converged and passes is None:
+        warnings.warn("This posterior did not meet the test of convergence.", stacklevel=3)
+    return replace(fit, guide=joined(fit.guide, team))
+
+
+def sample(fit: Fit, source: Any, chains: int, draws: int, warmup: int, **options: Any) -> Fit:
+    """A first fit by NUTS, which starts from the variational one."""
+    chains, draws = whole_number("chains", chains, 1), whole_number("draws", draws, 4)
+    warmup, logs, size = whole_number("warmup", warmup, 1), [], 0
+    if fit.guide.parts:
+        raise DataError("NUTS cannot sample factors or a network. Use the default method.")
+    for log in fit.model.chunks(source):
+        logs.append(log)
+        if (size := size + len(log.rank)) > NUTS_RESULTS:
+            raise DataError(
+                f"NUTS takes up to {NUTS_RESULTS:,} results, and this log has more. "
+                "Use the default method, or a part of the log."
+            )
+    fit = train(fit, logs, **options)
+    rows = concatenate([fit.model.encode(fit.encoder, log)[1] for log in logs])
+    rows = fit.guide.completed(rows, learning=False)
+    with _bar("NUTS", "draws", options["progress"], chains * (warmup + draws)) as bar:
+        guide = nuts.sample(
+            fit.guide, fit.model, rows, chains, draws, warmup, options["seed"], bar.update
+        )
+    return replace(fit, guide=guide)
+
+
+def _bar(title: str, unit: str, shown: bool, total: int | None = None) -> tqdm:
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=f" {unit}",
+        delay=_QUIET_SECONDS,
+        disable=not shown,
+        leave=False,
+    )
+
+
+def _check(discount: float, seed: int, passes: int | None, device: str) -> None:
+    if not 0 < discount <= 1:
+        raise DataError(f"discount must be above 0 and at most 1 (keep all), not {discount}.")
+    whole_number("seed", seed, 0)
+    if passes is not None:
+        whole_number("passes", passes, 1)
+    kind = str(device).partition(":")[0]
+    if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
+        raise DataError(f"The device {device!r} is not available here. Use device='cpu'.")
+
+
+class _Ledger:
+    """A checkpoint: a posterior, with a fingerprint of each chunk that went into it."""
+
+    def __init__(self, path: Path, job: dict[str, Any], logs: Iterator[ClickLog]) -> None:
+        self.path, self.job, self.fingerprints = path, job, list[int]()
+        self.logs = map(self._noted, logs)
+
+    def _noted(self, log: ClickLog) -> ClickLog:
+        code = 0
+        for values in (log.starts, log.rank, log.click, log.doc.codes, log.query.codes):
+            code = zlib.crc32(b"" if values is None else np.ascontiguousarray(values).data, code)
+        self.fingerprints.append(code)
+        return log
+
+    def resume(self, fit: Fit) -> tuple[Fit, int]:
+        """The fit to go on from, and how many chunks it holds. Those are read past."""
+        if not self.path.exists():
+            return fit, 0
+        saved, progress = storage.read(self.path, fit.model)
+        done = progress.get("chunks", [])
+        for _ in islice(self.logs, len(done)):
+            pass
+        if progress.get("job") != self.job or self.fingerprints != done:
+            raise DataError(
+                f"{self.path} is not a checkpoint of this fit: the log or the options differ. "
+                "Delete it, or give another path."
+            )
+        return saved, len(done)
+
+    def write(self, fit: Fit, count: int) -> None:
+        storage.write(fit, self.path, {"job": self.job, "chunks": self.fingerprints[:count]})

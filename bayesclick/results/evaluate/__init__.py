@@ -1,0 +1,1 @@
+"""Scores, checks and comparisons on held-out pages."""

@@ -1,0 +1,137 @@
+"""Does the model describe the log? Predictive checks, calibration, and agreement with labels."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import betaincinv, logit, ndtr
+
+from bayesclick.data.arrays import distinct
+from bayesclick.data.encoded import Rows
+from bayesclick.errors import whole_number
+from bayesclick.inference.program import inputs
+from bayesclick.results import summaries
+from bayesclick.results.draws import available, groups
+from bayesclick.results.evaluate.labels import ndcg as ndcg
+from bayesclick.results.evaluate.metrics import FLOOR, Tally
+from bayesclick.results.prediction import chances, distributions, scene_of
+from bayesclick.results.simulate.simulation import generator_from
+
+if TYPE_CHECKING:
+    from bayesclick.results.posterior import Posterior
+
+_FINE_BINS = 1 << 14  # of log odds, from which bins of equal size are made in one pass
+
+
+def check(
+    post: "Posterior",
+    log: Any,
+    *,
+    level: float = 0.9,
+    draws: int = 200,
+    max_results: int = 200_000,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Posterior predictive checks: the log beside replicas of it, each from one joint draw.
+
+    Parameters
+    ----------
+    max_results
+        A longer log is checked on a random sample of its pages, of about this many results.
+
+    Returns
+    -------
+    A row for each `statistic` and `value`: the "click rate" at each rank, the share of pages with
+    each number of "clicks per page", and the share with its "last click" at each rank (0 for none).
+    `observed` is the log's figure; `mean, sd, lower, upper` are the replicas'. `inside` says if
+    the interval holds it, as about `level` of them should. `pages` is how many it rests on.
+    """
+    fit, draws = post.state, available(post.state.guide, draws)
+    summaries.half_width(level)
+    log, _ = inputs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
+    inputs.refuse_rates(fit.model, log, "check")
+    scene = scene_of(fit, log, logged=True)
+    clicks = np.empty((1 + draws, len(log.rank)), bool)
+    clicks[0], replicas = log.click, clicks[1:]
+    for which, count, key in groups(scene.belief, draws, seed):
+        rng = np.random.default_rng(key)
+        answer, generator = scene.draws(count, rng), generator_from(rng)
+        for pages, page in distributions(fit, scene, answer, torch.float32, count):
+            pages.unpad(page.visit(generator=generator).clicked, replicas[which])
+
+    tables = []
+    for name, (values, counts, bases) in _statistics(scene.rows, clicks).items():
+        shares = counts / bases
+        table = {"statistic": name, "value": values, "observed": shares[0]}
+        table |= summaries.of_draws(shares[1:], level)
+        table["inside"] = (table["lower"] <= shares[0]) & (shares[0] <= table["upper"])
+        tables.append(pd.DataFrame(table | {"pages": bases}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _statistics(rows: Rows, clicks: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray, Any]]:
+    """From [log, row] clicks: each statistic's values, [log, value] counts, and their base."""
+    (ranks, place), page = distinct(rows.columns["rank"]), inputs.page_of_rows(rows)
+    longest, by_rank, by_count, by_last = np.diff(rows.starts).max(), [], [], []
+    for clicked in map(np.flatnonzero, clicks):
+        last = np.zeros(len(rows), np.intp)
+        np.maximum.at(last, page[clicked], place[clicked] + 1)
+        by_rank.append(np.bincount(place[clicked], minlength=len(ranks)))
+        by_last.append(np.bincount(last, minlength=len(ranks) + 1))
+        totals = np.bincount(page[clicked], minlength=len(rows))
+        by_count.append(np.bincount(totals, minlength=longest + 1))
+    most = np.flatnonzero(np.any(by_count, 0))[-1] + 1
+    return {
+        "click rate": (ranks, np.array(by_rank), np.bincount(place)),
+        "clicks per page": (np.arange(most), np.array(by_count)[:, :most], len(rows)),
+        "last click": (np.r_[0, ranks], np.array(by_last), len(rows)),
+    }
+
+
+def calibration(
+    post: "Posterior", log: Any, *, bins: int = 20, conditional: bool = True, level: float = 0.9
+) -> pd.DataFrame:
+    """Click rates beside predictions, in at most `bins` groups of results of about equal size.
+
+    Returns
+    -------
+    The columns `predicted, observed, lower, upper, impressions`. The interval is Jeffreys', for the
+    observed rate: a calibrated model's prediction falls inside about `level` of them.
+    """
+    tail, bins = ndtr(-summaries.half_width(level)), whole_number("bins", bins, 1)
+    fine = np.zeros((3, _FINE_BINS))
+    for chunk in inputs.clicked(post.model, log):
+        inputs.refuse_rates(post.model, chunk, "calibration")
+        predicted = chances(post.state, chunk, conditional)
+        odds = logit(predicted.clip(FLOOR, 1 - FLOOR)) / -np.log(FLOOR / 2)
+        place = ((odds + 1) * (_FINE_BINS / 2)).astype(np.intp)
+        fine += [np.bincount(place, x, _FINE_BINS) for x in (None, predicted, chunk.click)]
+    fine = fine[:, fine[0] > 0]
+    group = distinct(((fine[0].cumsum() - fine[0] / 2) * bins / fine[0].sum()).astype(int))[1]
+    shown, expected, clicks = (np.bincount(group, sums) for sums in fine)
+    lower, upper = betaincinv(clicks + 0.5, shown - clicks + 0.5, [[tail], [1 - tail]])
+    return pd.DataFrame(
+        {
+            "predicted": expected / shown,
+            "observed": clicks / shown,
+            "lower": np.where(clicks > 0, lower, 0),
+            "upper": np.where(clicks < shown, upper, 1),
+            "impressions": shown.astype(np.int64),
+        }
+    )
+
+
+def perplexity_by_rank(post: "Posterior", log: Any, *, conditional: bool = True) -> pd.Series:
+    """The perplexity of the clicks at each rank: 1 is perfect, and 2 is a coin's.
+
+    Parameters
+    ----------
+    conditional
+        Predict each click given those above it, as `score` does.
+    """
+    tally = Tally()
+    for chunk in inputs.clicked(post.model, log):
+        inputs.refuse_rates(post.model, chunk, "Perplexity")
+        tally.add(chunk, chances(post.state, chunk, conditional))
+    return tally.perplexity_by_rank()

@@ -1,0 +1,130 @@
+"""Tables of query-document pairs that the user gives, and how well a ranking agrees with them."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from bayesclick.data.arrays import run_starts
+from bayesclick.data.columns import find
+from bayesclick.data.encoded import queries_of
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
+from bayesclick.data.readers.flat import cell_logs
+from bayesclick.errors import DataError, whole_number
+
+if TYPE_CHECKING:
+    from bayesclick.results.posterior import Posterior
+
+HIGHEST_GRADE = 100
+
+
+def column_of(table: pd.DataFrame, name: str) -> pd.Series:
+    if not isinstance(table, pd.DataFrame):
+        raise DataError(f"Expected a DataFrame with a row a pair, not {type(table).__name__}.")
+    found = find(name, list(map(str, table.columns)))
+    if found is None:
+        raise DataError(f"The table has no column {name!r}. It has {list(table.columns)}.")
+    return table[found]
+
+
+def has_column(table: pd.DataFrame, name: str) -> bool:
+    return find(name, list(map(str, table.columns))) is not None
+
+
+def numbers_of(table: pd.DataFrame, name: str, highest: float) -> np.ndarray:
+    """A column of numbers from 0 to `highest`."""
+    given = column_of(table, name)
+    numbers = pd.to_numeric(given, errors="coerce").to_numpy(float, na_value=np.nan)
+    if (bad := ~((numbers >= 0) & (numbers <= highest))).any():
+        raise DataError(
+            f"Row {given.index[bad.argmax()]} has the {name} {given.iloc[bad.argmax()]}. "
+            f"Give a number from 0 to {highest}, or leave the row out."
+        )
+    return numbers
+
+
+def keys_of(table: pd.DataFrame, encoder: Encoder) -> tuple[Encoder, np.ndarray]:
+    """The encoder grown by the table's ids, and each row's pair key."""
+    ids = {"doc": column_of(table, "doc")}
+    ids |= {"query": column_of(table, "query")} if has_column(table, "query") else {}
+    encoder, rows = encoder.encode(ClickLog(pd.DataFrame(ids).assign(page=np.arange(len(table)))))
+    return encoder, rows.keys[rows.columns["pair"]]
+
+
+def once_each(table: pd.DataFrame, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The first row of each pair, in order of key. Its other rows must repeat its [row] values."""
+    _, first, place = np.unique(keys, return_index=True, return_inverse=True)
+    if (differs := values != values[first][place]).any():
+        row = differs.argmax()
+        raise DataError(
+            f"Rows {table.index[first[place[row]]]} and {table.index[row]} give one pair two "
+            f"values, {values[first[place[row]]]:g} and {values[row]:g}. Keep one, or their mean."
+        )
+    return first
+
+
+def ndcg(post: "Posterior", labels: Any, k: int = 5, *, grade: str = "grade") -> pd.DataFrame:
+    """nDCG@k of the order by relevance, beside the logged order and the order by click rate.
+
+    The gain is 2^grade - 1, and ties are averaged. The logged order is by mean log rank. Only
+    labelled pairs that the log showed count, and only queries where one of those has a gain.
+
+    Parameters
+    ----------
+    labels
+        A table or a path, with the columns `query`, `doc` and `grade`. Grades count from 0.
+
+    Returns
+    -------
+    The rows `model`, `logged order` and `click rate`. `ndcg` is the mean over queries, `gain` its
+    difference from the logged order's, and `gain_se` the standard error of that. `queries` and
+    `pairs` count what was used, and `unused_labels` the rest.
+    """
+    fit, k = post.state, whole_number("k", k, 1)
+    if isinstance(labels, str | os.PathLike):
+        labels = _read(labels, fit.encoder)
+    grades, keys = numbers_of(labels, grade, HIGHEST_GRADE), keys_of(labels, fit.encoder)[1]
+    first, pairs = once_each(labels, keys, grades), fit.guide.all_pairs()
+    gains = pd.Series(np.exp2(grades[first]) - 1, keys[first]).reindex(pairs.keys).to_numpy()
+    queries = queries_of(pairs.keys)
+    used = ~np.isnan(gains) & np.isin(queries, queries[gains > 0])
+    if not used.any():
+        raise DataError(
+            "No pair with a grade above 0 was shown in the log. Check that the labels' query and "
+            "doc are written as the log's are."
+        )
+    table, (shown, clicks, log_ranks) = post.relevance(), pairs.counts[:3]
+    relevance = table["mean"].to_numpy()[np.argsort(keys_of(table, fit.encoder)[1])]
+    orders = {"model": relevance, "logged order": -log_ranks / shown, "click rate": clicks / shown}
+    orders["logged order"] = orders["logged order"].round(5)  # equal ranks tie despite rounding
+    queries, gains = queries[used], gains[used]
+    ideal = _dcg(queries, gains, gains, k)
+    each = np.array([_dcg(queries, gains, score[used], k) / ideal for score in orders.values()])
+    columns = {
+        "ndcg": each.mean(1),
+        "gain": (each - each[1]).mean(1),
+        "gain_se": (each - each[1]).std(1) / np.sqrt(max(len(ideal) - 1, 1)),
+        "queries": len(ideal),
+        "pairs": len(gains),
+        "unused_labels": len(first) - len(gains),
+    }
+    return pd.DataFrame(columns, pd.Index(list(orders), name="order"))
+
+
+def _read(path: str | os.PathLike[str], encoder: Encoder) -> pd.DataFrame:
+    """A file of labels, with its ids read as a log's are."""
+    roles = {"doc": "doc"}
+    if encoder.vocabularies["query"].values[:2].to_pylist() != [""]:
+        roles["query"] = "query"
+    return pd.concat([log.to_pandas() for log in cell_logs(path, roles)], ignore_index=True)
+
+
+def _dcg(queries: np.ndarray, gains: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
+    """For each of the sorted `queries`."""
+    order, starts = np.lexsort((-scores, queries)), run_starts(queries)
+    position = np.arange(len(order)) - np.repeat(starts, np.diff(np.r_[starts, len(order)]))
+    tie = ((position == 0) | (np.diff(scores[order], prepend=0) != 0)).cumsum() - 1
+    shared = (np.bincount(tie, gains[order]) / np.bincount(tie))[tie]
+    return np.add.reduceat(shared * (position < k) / np.log2(position + 2), starts)

@@ -1,0 +1,1 @@
+"""Clicks drawn from a posterior, a prior or known parameters."""

@@ -1,0 +1,113 @@
+"""Simulating clicks on rankings."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesclick.data.encoded import Rows
+from bayesclick.data.log import ClickLog
+from bayesclick.data.pages import Pages, batches
+from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.primitives import Answer, run
+from bayesclick.inference.program import inputs
+from bayesclick.inference.program.base import Program
+from bayesclick.inference.terms import Head
+from bayesclick.results.prediction import BATCH_RESULTS, chances_in, scene_of
+
+if TYPE_CHECKING:
+    from bayesclick.results.posterior import Posterior
+
+_SATISFACTION = "satisfaction"
+
+
+def simulate(
+    post: "Posterior", rankings: Any, seed: int = 0, *, joint: bool = False, hidden: bool = False
+) -> ClickLog:
+    """The same rankings, with simulated clicks in place of any they had.
+
+    By default each chance has its posterior mean, so click rates match
+    `predict(rankings, conditional=False, logged=False)`.
+
+    Parameters
+    ----------
+    joint
+        Draw the unknowns once, for all pages. Logs from several seeds then differ by as much as the
+        posterior is unsure. `Simulator.from_posterior` keeps such a draw for many calls.
+    hidden
+        Add the columns `was_examined`, `was_attractive` and, if the model has satisfaction,
+        `was_satisfied`.
+    """
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
+    fit, rankings = post.state, inputs.whole(post.model, rankings)
+    inputs.refuse_rates(fit.model, rankings, "simulate")
+    if hidden and not fit.model.of_pages:
+        raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")
+    scene = scene_of(fit, rankings, logged=False)
+    if fit.model.averaged and not joint:  # its results are independent, but not linear in a score
+        chances = chances_in(fit, scene, conditional=False)
+        return rankings.with_clicks(rng.random(len(chances)) < chances)
+    answer = scene.draws(1, rng) if joint else scene.means
+    return visited(fit.model, rankings, scene.rows, answer, generator_from(rng), hidden)
+
+
+def generator_from(rng: np.random.Generator) -> torch.Generator:
+    return torch.Generator().manual_seed(int(rng.integers(2**62)))
+
+
+def visited(
+    model: Program,
+    rankings: ClickLog,
+    rows: Rows,
+    answer: Answer,
+    generator: torch.Generator,
+    hidden: bool,
+) -> ClickLog:
+    """`rankings`, which `rows` encodes, with one visit to each page."""
+    columns: dict[str, np.ndarray] = {}
+    for pages in batches(rows, BATCH_RESULTS):
+        for name, values in visit(model, pages, answer, generator, hidden).items():
+            pages.unpad(values, columns.setdefault(name, np.empty(len(rankings.rank), bool)))
+    return rankings.with_clicks(**columns)
+
+
+@torch.inference_mode()
+def visit(
+    model: Program, pages: Pages, answer: Answer, generator: torch.Generator, hidden: bool
+) -> dict[str, Tensor]:
+    """[..., page, rank] `click`, and what lay behind it if that is asked for."""
+    if not hidden:
+        clicks = run(model, pages, answer)["clicks"].distribution
+        return {"click": clicks.visit(generator=generator).clicked}
+
+    # A page's distribution sums satisfaction out, so it is drawn first and given as a certainty.
+    known, chance_of = _unfixed(model, _SATISFACTION)
+    would_satisfy = []
+
+    def deciding(head: Head, pages: Pages) -> Any:
+        if head.name != _SATISFACTION:
+            return answer(head, pages)
+        chance = (chance_of or answer)(head, pages)
+        if callable(chance):
+            return chance
+        would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < chance)
+        return would_satisfy[0].to(pages.dtype)
+
+    seen = run(known, pages, deciding)["clicks"].distribution.visit(generator=generator)
+    states = {
+        "click": seen.clicked,
+        "was_examined": seen.examined,
+        "was_attractive": seen.attracted,
+    }
+    return states | ({"was_satisfied": seen.clicked & would_satisfy[0]} if would_satisfy else {})
+
+
+def _unfixed(model: Any, name: str) -> tuple[Program, Callable[[Head, Pages], Any] | None]:
+    """A program never asks for a chance that is fixed. This one does, and here is the answer."""
+    if name not in getattr(model, "fixed", ()):
+        return model, None
+    others = {other: value for other, value in model.fixed.items() if other != name}
+    return replace(model, fixed=others), lambda _, pages: model.chance(name, (), pages)

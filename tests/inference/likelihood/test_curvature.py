@@ -1,0 +1,139 @@
+"""The loop's derivatives and linear algebra, against autograd and dense matrices."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from oracle import chance_of, known
+from scipy import sparse
+from torch.special import ndtr
+
+import bayesclick as bc
+from bayesclick.data.encoded import Rows, last_click_ranks
+from bayesclick.data.encoder import Encoder
+from bayesclick.inference.guide import weights as weights_module
+from bayesclick.inference.guide.sites import Curvature
+from bayesclick.inference.guide.variables import Unknowns
+from bayesclick.inference.likelihood.sparse import Sweep
+from bayesclick.inference.optim.newton import System
+
+LENGTH = 3
+
+
+def prepared(model, name):
+    log = known(name, 25, queries=2, length=LENGTH)[0].assign(kind=lambda x: x["doc"] % 5)
+    guide = model.fit(log).state.guide
+    rows = model.encode(Encoder(), bc.ClickLog(log))[1]
+    unknowns = Unknowns(guide.heads, guide.weights, guide.settled)
+    size = guide.settled.own.size + len(guide.weights)
+    return guide, rows, unknowns, np.random.default_rng(0).normal(0, 0.6, size)
+
+
+def likelihood(name, rows, unknowns):
+    def function(point):
+        totals, shared = (ndtr(x) for x in unknowns.split(point))
+        chance = {t: shared[unknowns.weights.members(t)] for t in unknowns.weights.terms}
+        total = 0
+        for pairs, clicks in zip(
+            *(rows.columns[k].reshape(-1, LENGTH) for k in ("pair", "click")), strict=True
+        ):
+            r, *rest = totals[:, pairs.astype(np.int64)]
+            one = torch.ones(LENGTH)
+            if name == "PBM":
+                parts = r * torch.cat([one[:1], chance["examination.rank"][1:]]), one, one
+            else:
+                gamma = chance["continuation.bias"]
+                parts = r, gamma * (1 - rest[0]), gamma * one
+            total = total + chance_of(clicks, *(lambda i, _, x=x: x[i] for x in parts)).log()
+        return total
+
+    return function
+
+
+@pytest.mark.parametrize("name", ["PBM", "DBN"])
+def test_gradient_and_kept_curvature_equal_autograd(name):
+    model = getattr(bc, name)()
+    _, rows, unknowns, point = prepared(model, name)
+    sweep = Sweep(model, rows, unknowns, np.random.default_rng(0), torch.device("cpu"))
+    found = sweep(point, np.zeros_like(point))
+    curvature = sweep.curvature(found)
+
+    function, at = likelihood(name, rows, unknowns), torch.tensor(point)
+    hessian = -torch.autograd.functional.hessian(function, at, vectorize=True).numpy()
+    kept, local = np.array([curvature @ unit for unit in np.eye(len(point))]), curvature.own.size
+    assert found.derivatives.expected.item() == pytest.approx(function(at).item(), rel=1e-5)
+    np.testing.assert_allclose(found.gradient, torch.func.grad(function)(at), atol=1e-4)
+    np.testing.assert_allclose(kept.diagonal()[:local], hessian.diagonal()[:local], atol=1e-4)
+    # Gamma's block, with every cross term within a page; by a finite difference, hence 3%.
+    tolerance = {"PBM": 1e-4, "DBN": 0.03}[name]
+    np.testing.assert_allclose(kept[local:], hessian[local:], atol=tolerance, rtol=tolerance)
+    np.testing.assert_allclose(sweep.along(found, point), hessian @ point, atol=0.08, rtol=0.03)
+
+
+@pytest.mark.parametrize("few", [600, 8])
+def test_the_eliminated_system_equals_a_dense_solve(few, monkeypatch):
+    monkeypatch.setattr(weights_module, "FEW", few)
+    monkeypatch.setattr("bayesclick.inference.optim.newton._CG_TOLERANCE", 1e-16)
+    guide, _, unknowns, gradient = prepared(bc.GCM(doc="kind"), "GCM")
+    rng, (heads, pairs), size = (
+        np.random.default_rng(1),
+        guide.settled.own.shape,
+        len(guide.weights),
+    )
+    design = rng.normal(size=(heads, pairs, size)) * (rng.random((heads, pairs, size)) < 0.2)
+    own = rng.uniform(0.1, 3, (heads, pairs))
+    shared = np.einsum("kpi,kp,kpj->ij", design, own, design)
+    cross = tuple(sparse.csr_array(x) for x in design * own[..., None])
+    curvature = Curvature(own, cross, sparse.csr_array(shared))
+    system = System(unknowns, curvature, guide.precisions)
+
+    pull = [
+        unknowns.local_prior(x, system.tiers)[1] for x in np.eye(len(gradient) + 1, len(gradient))
+    ]
+    dense = np.array([curvature @ unit for unit in np.eye(len(gradient))]) + pull[-1] - pull[:-1]
+    dense[own.size :, own.size :] += np.diag(system.prior)
+    assert bool(len(unknowns.weights.many)) == (few == 8)
+    np.testing.assert_allclose(system.solve(gradient), np.linalg.solve(dense, gradient), atol=1e-4)
+    if few == 600:
+        covariance = np.linalg.inv(dense)[own.size :, own.size :]
+        np.testing.assert_allclose(system.root @ system.root.T, covariance, atol=1e-9)
+
+
+def test_last_click_ranks_equal_a_plain_loop():
+    rng = np.random.default_rng(0)
+    starts = np.r_[0, rng.integers(1, 6, 300).cumsum()]
+    rank = np.concatenate([rng.integers(1, 3, n).cumsum() for n in np.diff(starts)])
+    click, expected = rng.random(starts[-1]) < 0.5, []
+    for row in range(starts[-1]):
+        expected.append(0 if row in starts else rank[row - 1] if click[row - 1] else expected[-1])
+    found = last_click_ranks(Rows(starts, {"rank": rank, "click": click}, {}))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", ["DCM", "DBN", "GCM"])
+@pytest.mark.parametrize("clicked", [True, False])
+def test_passing_over_skips_changes_no_derivative(name, clicked):
+    model = getattr(bc, name)()
+    _, rows, unknowns, point = prepared(model, name)
+    rows = rows.adding(click=rows.columns["click"] & clicked)
+    everywhere = tuple(replace(head, at_clicks=False) for head in unknowns.heads)
+    assert everywhere != unknowns.heads
+    results = []
+    for each in (unknowns, replace(unknowns, heads=everywhere)):
+        sweep = Sweep(model, rows, each, np.random.default_rng(0), torch.device("cpu"))
+        found = sweep(point, np.full_like(point, 0.1))
+        results.append(np.r_[found.gradient, sweep.curvature(found) @ point, *sweep.exposure()])
+    np.testing.assert_allclose(*results, atol=0.01)
+
+
+@pytest.mark.parametrize("model", [bc.UBM(), bc.GCM(user="kind", doc="price")], ids=str)
+def test_exposure_counts_every_impression(model):
+    log = known("DBN", 200)[0]
+    log = log.assign(kind=log["page"] % 3, price=np.sqrt(log["doc"]))
+    guide = model.fit(log).state.guide
+    for head in guide.heads:
+        for term in head.direct_terms:
+            total, squares = guide.exposure[:, guide.weights.members(head.table(term))].sum(1)
+            assert squares == pytest.approx(len(log), rel=1e-4)  # a number is standardised
+            assert total == pytest.approx(0 if term.name == "price" else len(log), abs=0.01)
