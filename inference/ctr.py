@@ -162,11 +162,11 @@ def shop(seed, queries=400, docs=2000, pages=30_000):
     columns = {"query": query, "doc": doc, "intent": intent[query], "category": category[doc]}
     columns |= {"brand": brand[doc], "price": price[doc], "relevance": ndtr(score)}
     pairs = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
-    belief = (score + rng.normal(0, 1, score.shape)).ravel()
+    marginals = (score + rng.normal(0, 1, score.shape)).ravel()
 
     def log(count, choices):
         pool = 30 * rng.integers(0, queries, (count, 1)) + choices
-        order = np.argsort(-belief[pool] + rng.normal(0, 0.7, pool.shape))[:, :10]
+        order = np.argsort(-marginals[pool] + rng.normal(0, 0.7, pool.shape))[:, :10]
         rows = pairs.take(np.take_along_axis(pool, order, 1).ravel()).reset_index(drop=True)
         rows["page"], rows["rank"] = rows.index // 10, rows.index % 10 + 1
         chance = rows.pop("relevance") * rows["rank"] ** -0.7

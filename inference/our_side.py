@@ -16,7 +16,7 @@ def main(name, train, test, target=None):
     model, ticks, evaluate = getattr(bc, name)(), [], Settler.evaluate
 
     def noting(settler, *arguments):
-        if settler.team.rank == 0:
+        if settler.collective.rank == 0:
             ticks.append((settler.warm, time.perf_counter()))
         return evaluate(settler, *arguments)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 
-def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unique_inverse(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct values of non-negative `keys`, and each key's place among them."""
     if not len(keys):
         return keys, keys.astype(np.int32)

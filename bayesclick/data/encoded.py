@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.arrays import distinct, ranges
+from bayesclick.data.arrays import ranges, unique_inverse
 
 DOC_BITS = 32
 LENGTHS = "page"  # a name that no feature can have
@@ -27,7 +27,7 @@ def docs_of(keys: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Rows:
+class EncodedLog:
     """Results in page order.
 
     Attributes
@@ -74,13 +74,13 @@ class Rows:
         values = self.columns[name]
         return values[rows] if isinstance(rows, slice) else values.take(rows)
 
-    def take(self, pages: np.ndarray) -> "Rows":
+    def take(self, pages: np.ndarray) -> "EncodedLog":
         """Some of the pages, with only their own pairs."""
         starts, stops = self.starts[pages], self.starts[pages + 1]
         rows = ranges(starts, stops)
         columns = {name: values.take(rows) for name, values in self.columns.items()}
-        pairs, columns["pair"] = distinct(columns["pair"])
-        return Rows(
+        pairs, columns["pair"] = unique_inverse(columns["pair"])
+        return EncodedLog(
             np.r_[0, (stops - starts).cumsum()],
             columns,
             self.levels | {"pair": self.keys[pairs]},
@@ -88,10 +88,10 @@ class Rows:
             self.deepest,
         )
 
-    def adding(self, **columns: np.ndarray) -> "Rows":
+    def adding(self, **columns: np.ndarray) -> "EncodedLog":
         return replace(self, columns=self.columns | columns)
 
-    def without(self, *names: str) -> "Rows":
+    def without(self, *names: str) -> "EncodedLog":
         return replace(self, columns={k: v for k, v in self.columns.items() if k not in names})
 
     def pair_counts(self) -> np.ndarray:
@@ -99,7 +99,7 @@ class Rows:
         pair, rank = self.columns["pair"], self.columns["rank"]
         clicks, shown = self.columns.get("click", np.zeros(0, bool)), self.columns.get("count")
         ranks, rank = (
-            (np.arange(self.deepest + 1), rank) if self.deepest < 2**16 else distinct(rank)
+            (np.arange(self.deepest + 1), rank) if self.deepest < 2**16 else unique_inverse(rank)
         )
         powers = np.log(ranks.clip(1))[:, None] ** np.arange(3)
         hit, shape = np.flatnonzero(clicks), (len(self.keys), len(ranks))
@@ -109,7 +109,7 @@ class Rows:
         clicked, at_clicks = (at @ powers[:, :2]).T
         return np.array([count, clicked, total, squares, at_clicks])
 
-    def lasting(self) -> dict[str, np.ndarray]:
+    def global_codes(self) -> dict[str, np.ndarray]:
         """The columns with lasting codes, the same in every chunk, and the pages' lengths."""
         columns = {
             k: self.levels[k][v] if k in self.levels else v.copy() for k, v in self.columns.items()
@@ -117,35 +117,37 @@ class Rows:
         return columns | {LENGTHS: np.diff(self.starts)}
 
     @classmethod
-    def from_lasting(cls, lasting: dict[str, np.ndarray]) -> "Rows":
-        columns, levels = dict(lasting), {}
+    def from_global_codes(cls, global_codes: dict[str, np.ndarray]) -> "EncodedLog":
+        columns, levels = dict(global_codes), {}
         starts = np.r_[0, columns.pop(LENGTHS).cumsum()]
         for name, values in columns.items():
             if values.dtype.kind == "i" and name != "rank":
-                levels[name], columns[name] = distinct(values)
+                levels[name], columns[name] = unique_inverse(values)
         return cls.of_pairs(starts, columns, levels)
 
     @classmethod
     def of_pairs(
         cls, starts: np.ndarray, columns: dict[str, np.ndarray], levels: dict[str, np.ndarray]
-    ) -> "Rows":
+    ) -> "EncodedLog":
         """Rows with the `query` and `doc` that their pairs imply."""
         levels, by_pair = dict(levels), {}
         for name, part in (("query", queries_of), ("doc", docs_of)):
-            levels[name], by_pair[name] = distinct(part(levels["pair"]))
+            levels[name], by_pair[name] = unique_inverse(part(levels["pair"]))
         return cls(starts, columns, levels, by_pair)
 
 
-def concatenate(parts: Sequence[Rows]) -> Rows:
+def concatenate(parts: Sequence[EncodedLog]) -> EncodedLog:
     """Chunks as one, with the columns that they all have."""
     if len(parts) == 1:
         return parts[0]
-    tables = [part.lasting() for part in parts]
+    tables = [part.global_codes() for part in parts]
     names = [name for name in tables[0] if all(name in table for table in tables)]
-    return Rows.from_lasting({k: np.concatenate([table[k] for table in tables]) for k in names})
+    return EncodedLog.from_global_codes(
+        {k: np.concatenate([table[k] for table in tables]) for k in names}
+    )
 
 
-def last_click_ranks(rows: Rows) -> np.ndarray:
+def last_click_ranks(rows: EncodedLog) -> np.ndarray:
     """For each result, the rank of the last click above it, or 0."""
     clicked = np.flatnonzero(rows.columns["click"])
     page_ends = rows.starts[np.searchsorted(rows.starts, clicked, "right")]

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.arrays import distinct, representatives
-from bayesclick.data.encoded import Rows, pair_keys
+from bayesclick.data.arrays import representatives, unique_inverse
+from bayesclick.data.encoded import EncodedLog, pair_keys
 from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import Vocabulary, as_ids
 from bayesclick.errors import DataError
@@ -41,7 +41,7 @@ class Encoder:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     scalings: dict[str, tuple[float, float]] = field(default_factory=dict)
 
-    def encode(self, log: ClickLog, features: tuple[str, ...] = ()) -> tuple["Encoder", Rows]:
+    def encode(self, log: ClickLog, features: tuple[str, ...] = ()) -> tuple["Encoder", EncodedLog]:
         """The encoder grown by the log's new ids, and the log as numbers."""
         grown = replace(self, vocabularies=dict(self.vocabularies), scalings=dict(self.scalings))
         keys, pair = grown._pairs(log)
@@ -55,7 +55,7 @@ class Encoder:
             if name not in ("query", "doc"):
                 columns[name], used = grown._feature(name, _find(log.features, name))
                 levels |= {} if used is None else {name: used}
-        return grown, Rows.of_pairs(log.starts, columns, levels)
+        return grown, EncodedLog.of_pairs(log.starts, columns, levels)
 
     def ids(self, name: str, codes: np.ndarray) -> pd.Series:
         """The user's own ids for some codes."""
@@ -75,16 +75,17 @@ class Encoder:
             docs, places = np.flatnonzero(owner >= 0), (owner >= 0).cumsum(dtype=np.int32) - 1
             queries, pair = owner[docs], places.take(doc)
         else:
-            both, pair = distinct(query.astype(np.int64) * len(owner) + doc)
+            both, pair = unique_inverse(query.astype(np.int64) * len(owner) + doc)
             queries, docs = np.divmod(both, len(owner))
 
-        def lasting(name: str, ids: pa.Array, codes: np.ndarray) -> np.ndarray:
-            used, places = distinct(codes)
+        def global_codes(name: str, ids: pa.Array, codes: np.ndarray) -> np.ndarray:
+            used, places = unique_inverse(codes)
             return self._codes(name, ids.take(used))[places]
 
-        keys, places = distinct(
+        keys, places = unique_inverse(
             pair_keys(
-                lasting("query", log.query.values, queries), lasting("doc", log.doc.values, docs)
+                global_codes("query", log.query.values, queries),
+                global_codes("doc", log.doc.values, docs),
             )
         )
         in_order = np.array_equal(places, np.arange(len(places)))
@@ -129,7 +130,7 @@ def _find(features: pd.DataFrame, name: str) -> pd.Series:
     return features[matches[0]]
 
 
-def last_values(rows: Rows, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+def last_values(rows: EncodedLog, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     """For each pair, the features that it was last shown with, categories as lasting codes."""
     last = representatives(rows.columns["pair"], len(rows.keys)) if names else np.arange(0)
     values = {name: rows.column(name, last) for name in names}

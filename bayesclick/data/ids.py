@@ -91,10 +91,10 @@ def comparable(column: pa.Array, name: str) -> pa.Array:
             return column.cast(pa.large_string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         pass
-    distinct = getattr(column, "storage", column).dictionary_encode()
-    values = distinct.dictionary.cast(kind).to_pylist()
+    unique_inverse = getattr(column, "storage", column).dictionary_encode()
+    values = unique_inverse.dictionary.cast(kind).to_pylist()
     texts = [value.hex() if isinstance(value, bytes) else str(value) for value in values]
-    return pa.array(texts, pa.large_string()).take(distinct.indices)
+    return pa.array(texts, pa.large_string()).take(unique_inverse.indices)
 
 
 def _floats_as_ids(column: pa.Array, name: str) -> pa.Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesclick.data import pair_stats
-from bayesclick.data.arrays import distinct
+from bayesclick.data.arrays import unique_inverse
 from bayesclick.data.columns import MAX_RANK
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
@@ -25,7 +25,7 @@ def overview(logs: Iterable[ClickLog]) -> dict[str, Any]:
     by_rank = np.zeros((2, MAX_RANK + 2), np.int64)
     for log in logs:
         encoder, rows = encoder.encode(log)
-        keys, places = distinct(np.r_[keys, rows.keys])
+        keys, places = unique_inverse(np.r_[keys, rows.keys])
         new = rows.pair_counts()[: len(counts)]
         counts = np.stack([np.bincount(places, x) for x in np.c_[counts, new]])
         by_rank += [np.bincount(x, minlength=MAX_RANK + 2) for x in (log.rank, _clicked_ranks(log))]

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from bayesclick.data.arrays import run_starts
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 
 
 @dataclass(frozen=True, eq=False)
 class Pages:
     """Some pages of `rows`. Tensors are [page, rank], laid out rank by rank in memory."""
 
-    rows: Rows
+    rows: EncodedLog
     which: np.ndarray
     dtype: torch.dtype = torch.float32
     device: torch.device | str = "cpu"
@@ -98,7 +98,7 @@ class Pages:
 
 
 def batches(
-    rows: Rows,
+    rows: EncodedLog,
     results: int,
     dtype: torch.dtype = torch.float32,
     key: np.ndarray | None = None,

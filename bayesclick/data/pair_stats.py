@@ -12,7 +12,7 @@ INSEPARABLE = (
 
 
 def rank_variance(counts: np.ndarray) -> np.ndarray:
-    """The variance of each pair's log rank, from `Rows.pair_counts`: 0 if it never moved."""
+    """The variance of each pair's log rank, from `EncodedLog.pair_counts`: 0 if it never moved."""
     shown, total, squares = counts[0].clip(1), counts[2], counts[3]
     variance = squares / shown - (total / shown) ** 2
     return np.where(variance > 1e-5, variance, 0.0)

@@ -47,8 +47,8 @@ def _column(log: ClickLog, name: str) -> pd.Series:
 
 
 def _words(texts: pd.Series) -> sparse.csr_array:
-    codes, distinct = pd.factorize(texts)
-    tokens = [sorted(set(_TOKEN.findall(str(text).casefold()))) for text in distinct] + [[]]
+    codes, unique_inverse = pd.factorize(texts)
+    tokens = [sorted(set(_TOKEN.findall(str(text).casefold()))) for text in unique_inverse] + [[]]
     words, vocabulary = pd.factorize(np.array([word for each in tokens for word in each], object))
     cells = np.ones(len(words)), words, np.cumsum([0, *map(len, tokens)])
     return sparse.csr_array(cells, (len(tokens), len(vocabulary) + 1))[codes]

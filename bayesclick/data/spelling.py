@@ -87,17 +87,17 @@ def spelled_feature(
     if (integers := exact_integers(column)) is not None:
         return integers
     text = to_chunks(column)
-    distinct = as_dictionary(text)
-    words = _words(distinct.dictionary)
+    unique_inverse = as_dictionary(text)
+    words = _words(unique_inverse.dictionary)
     known = len(words) - words.null_count
     if not known:
         return text
     flags = pc.index_in(words, _FLAGS.cast(words.type))
     if flags.null_count == words.null_count:
-        return flags.cast(pa.bool_()).take(distinct.indices)
+        return flags.cast(pa.bool_()).take(unique_inverse.indices)
     if pc.all(pc.match_substring_regex(words, r"^[+-]?\d+$")).as_py():
         integers = exact_integers(words)
-        return text if integers is None else integers.take(distinct.indices)
+        return text if integers is None else integers.take(unique_inverse.indices)
 
     readings = [_numbers(words, mark) for mark in decimal or ".,"]
     whole = [each for each in readings if np.count_nonzero(~np.isnan(each)) == known]
@@ -109,29 +109,33 @@ def spelled_feature(
     if doubtful.true_count:
         unusual = pc.match_substring(words, "," if usual == "." else ".")
         if not whole or unusual.true_count:
-            row = first_true(doubtful.take(distinct.indices))
+            row = first_true(doubtful.take(unique_inverse.indices))
             raise RowError(
                 row,
                 f"column {name!r} holds {shown(text[row])}, whose mark may be a decimal point or "
                 "may group thousands. Pass decimal='.' or decimal=','.",
             )
         numbers = readings[".,".index(usual)]
-    return pa.array(numbers, from_pandas=True).take(distinct.indices)
+    return pa.array(numbers, from_pandas=True).take(unique_inverse.indices)
 
 
 def strays_among_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """The cells that are not numbers, if most of a column's are. A code like ``007`` is neither."""
     if not is_text(text):
         return None
-    distinct = as_dictionary(text)
-    words = _words(distinct.dictionary)
+    unique_inverse = as_dictionary(text)
+    words = _words(unique_inverse.dictionary)
     readable = pa.array(~np.isnan(np.fmax(_numbers(words, "."), _numbers(words, ","))))
-    numbers = pc.and_not(readable, pc.match_substring_regex(words, r"^0\d")).take(distinct.indices)
+    numbers = pc.and_not(readable, pc.match_substring_regex(words, r"^0\d")).take(
+        unique_inverse.indices
+    )
     if 2 * numbers.true_count <= len(numbers) - numbers.null_count:
         return None
     strays = pc.and_not(words.is_valid(), readable)
     # Words such as NA are to blame only if nothing else is.
-    return text.filter((strays if strays.true_count else words.is_null()).take(distinct.indices))
+    return text.filter(
+        (strays if strays.true_count else words.is_null()).take(unique_inverse.indices)
+    )
 
 
 def _words(text: pa.Array) -> pa.Array:

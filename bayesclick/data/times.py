@@ -37,8 +37,8 @@ def _readings(times: pd.Series) -> list[np.ndarray]:
     column = decoded(to_arrow(times))
     if pa.types.is_nested(column.type):
         return []
-    codes, distinct = pd.factorize(column.to_pandas())
-    texts = pd.Series(distinct).astype(str).str.strip()
+    codes, unique_inverse = pd.factorize(column.to_pandas())
+    texts = pd.Series(unique_inverse).astype(str).str.strip()
     return [np.append(reading, np.nan)[codes] for reading in _text_readings(texts)]
 
 

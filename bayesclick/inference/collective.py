@@ -13,21 +13,21 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-class Team:
+class Collective:
     """One process, working alone."""
 
     rank, size = 0, 1
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
         """The sum of every member's `values`."""
         return values
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every member's `value`, in order of rank."""
         return [value]
 
 
-class Distributed(Team):
+class ProcessCollective(Collective):
     """The processes that `torchrun` started, joined through `torch.distributed`."""
 
     def __init__(self) -> None:
@@ -40,13 +40,13 @@ class Distributed(Team):
         self.group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
         total = torch.tensor(values, dtype=torch.float64)
         with self._failing_clearly():
             dist.all_reduce(total, group=self.group)
         return total.numpy()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values = [value] * self.size
         with self._failing_clearly():
             dist.all_gather_object(values, value, group=self.group)

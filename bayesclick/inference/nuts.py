@@ -16,10 +16,10 @@ from pyro.ops import stats
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.inference.guide.gaussian import Guide, Samples
-from bayesclick.inference.guide.marginals import Belief
+from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import PYRO_STACK
 from bayesclick.inference.program.base import Program
@@ -36,22 +36,22 @@ class _FittedPriors(Messenger):
         self.guide = guide
 
     def _pyro_score(self, msg: Any) -> None:
-        head, pages = msg["args"]
-        msg["args"] = self.guide.head(head.name), pages
+        predictor, pages = msg["args"]
+        msg["args"] = self.guide.predictor(predictor.name), pages
 
 
 class _Coordinates:
     """The map from a flat vector to the program's sample sites."""
 
-    def __init__(self, guide: Guide, rows: Rows) -> None:
-        self.guide, self.rows, self.belief = guide, rows, Belief(guide, guide.all_pairs())
-        self.unknowns = unknowns = self.belief.unknowns
+    def __init__(self, guide: Guide, rows: EncodedLog) -> None:
+        self.guide, self.rows, self.marginals = guide, rows, Marginals(guide, guide.all_pairs())
+        self.variables = variables = self.marginals.variables
         self.query = torch.from_numpy(rows.by_pair["query"]).long()
-        local = [len(unknowns.queries.sizes), len(rows.keys)] * len(unknowns.local_heads)
-        self.sizes = [len(unknowns.learned), len(guide.few), len(guide.independent), *local]
-        self.order = np.argsort(np.r_[guide.few, guide.independent])
-        self.cross = [x.tocoo() for x in self.belief.cross]
-        self.free = unknowns.shared_precision(guide.precisions) * guide.variance
+        local = [len(variables.queries.sizes), len(rows.keys)] * len(variables.local_predictors)
+        self.sizes = [len(variables.learned), len(guide.dense), len(guide.independent), *local]
+        self.order = np.argsort(np.r_[guide.dense, guide.independent])
+        self.cross_precision = [x.tocoo() for x in self.marginals.cross_precision]
+        self.free = variables.shared_precision(guide.precisions) * guide.variance
         self.members = {
             table: guide.weights.find(table, term.levels(rows).astype(np.int64))
             for table, term in guide.weights.terms.items()
@@ -63,14 +63,16 @@ class _Coordinates:
         scales, few, many, *local = flat.split(self.sizes)
         precision = {table: tensor(value) for table, value in guide.precisions.items()}
         sites, jacobian = {}, flat.new_zeros(())
-        for table, z in zip(self.unknowns.learned, scales, strict=True):
+        for table, z in zip(self.variables.learned, scales, strict=True):
             precision[table] = precision[table] * (z * _LOG_PRECISION_SD).exp()
             sites[f"{table}_precision"] = precision[table]
             jacobian = jacobian + precision[table].log()
 
         spread = tensor(guide.variance[guide.independent] ** 0.5)
         shared = tensor(guide.mean - guide.weights.prior_mean)
-        shared = shared + torch.cat([tensor(guide.root) @ few, spread * many])[self.order]
+        shared = (
+            shared + torch.cat([tensor(guide.covariance_factor) @ few, spread * many])[self.order]
+        )
         # A weight follows its table's scale as far as the evidence leaves it free.
         grown = torch.stack([precision[t] / guide.precisions[t] for t in guide.weights.terms]).log()
         stretch = -grown[guide.weights.table_of] * tensor(self.free) / 2
@@ -78,29 +80,35 @@ class _Coordinates:
         jacobian = jacobian + stretch.sum()
         weights = {t: shared[m] - guide.weights.terms[t].mean for t, m in self.members.items()}
         totals = []
-        for k, head in enumerate(self.unknowns.local_heads):
-            pair, query = head.table(PAIR), head.table(QUERY)
-            (numbers, multipliers), cross = self.unknowns.centres[k], self.cross[k]
+        for k, predictor in enumerate(self.variables.local_predictors):
+            pair, query = predictor.table(PAIR), predictor.table(QUERY)
+            (numbers, multipliers), cross = self.variables.centres[k], self.cross_precision[k]
             centre = shared[numbers] @ tensor(multipliers)
-            centre = centre + tensor(self.unknowns.centre(k, 0 * guide.mean))
-            evidence = tensor(self.belief.pairs.own[k])
-            slope = (tensor(self.belief.pairs.slope[k]) - evidence * centre).index_add(
+            centre = centre + tensor(self.variables.centre(k, 0 * guide.mean))
+            evidence = tensor(self.marginals.pairs.local_precision[k])
+            slope = (tensor(self.marginals.pairs.precision_mean[k]) - evidence * centre).index_add(
                 0, torch.from_numpy(cross.row), -tensor(cross.data) * shared[cross.col]
             )
             # The local tier given these scales: a fixed map would leave NUTS a funnel.
-            slack, by_query = 1 / (evidence + precision[pair]), 0 * evidence
+            conditional_variance, by_query = 1 / (evidence + precision[pair]), 0 * evidence
             if query in precision:
-                follows, zeros = precision[pair] * slack, torch.zeros_like(local[2 * k])
-                variance = 1 / (
-                    precision[query] + zeros.index_add(0, self.query, evidence * follows)
+                shrinkage, zeros = (
+                    precision[pair] * conditional_variance,
+                    torch.zeros_like(local[2 * k]),
                 )
-                mean = variance * zeros.index_add(0, self.query, follows * slope)
+                variance = 1 / (
+                    precision[query] + zeros.index_add(0, self.query, evidence * shrinkage)
+                )
+                mean = variance * zeros.index_add(0, self.query, shrinkage * slope)
                 weights[query] = mean + variance.sqrt() * local[2 * k]
                 by_query, jacobian = weights[query][self.query], jacobian + variance.log().sum() / 2
             else:
                 jacobian = jacobian - local[2 * k].square().sum() / 2  # unused: keep them proper
-            weights[pair] = slack * (slope - evidence * by_query) + slack.sqrt() * local[2 * k + 1]
-            jacobian = jacobian + slack.log().sum() / 2
+            weights[pair] = (
+                conditional_variance * (slope - evidence * by_query)
+                + conditional_variance.sqrt() * local[2 * k + 1]
+            )
+            jacobian = jacobian + conditional_variance.log().sum() / 2
             totals.append(centre + by_query + weights[pair])
         for table, values in weights.items():
             sites[table] = values * precision[table].sqrt()
@@ -111,12 +119,12 @@ class _Coordinates:
 def sample(
     guide: Guide,
     model: Program,
-    rows: Rows,
+    rows: EncodedLog,
     chains: int,
     draws: int,
     warmup: int,
     seed: int,
-    tick: Callable[[], object],
+    callback: Callable[[], object],
 ) -> Guide:
     """`guide`, which was fitted to `rows` alone, with NUTS draws of the same posterior."""
     used = model.usable(with_usual_rank(rows))[0]
@@ -131,7 +139,7 @@ def sample(
         return -(poutine.util.prune_subsample_sites(trace).log_prob_sum() + jacobian)
 
     runs = [
-        _chain(potential, sum(coordinates.sizes), draws, warmup, int(chain_seed), tick)
+        _chain(potential, sum(coordinates.sizes), draws, warmup, int(chain_seed), callback)
         for chain_seed in np.random.SeedSequence(seed).generate_state(chains)
     ]
     points = torch.stack([torch.stack([coordinates(x)[2] for x in run]) for run, _ in runs])
@@ -143,7 +151,9 @@ def sample(
         ),
         "divergences": sum(count for _, count in runs),
     }
-    totals = local.reshape(chains, draws, len(coordinates.cross), len(rows.keys)).astype(np.float32)
+    totals = local.reshape(chains, draws, len(coordinates.cross_precision), len(rows.keys)).astype(
+        np.float32
+    )
     samples = Samples(shared.copy(), totals, diagnostics)
     return replace(guide, samples=samples, mean=shared.mean((0, 1)))
 
@@ -154,7 +164,7 @@ def _chain(
     draws: int,
     warmup: int,
     seed: int,
-    tick: Callable[[], object],
+    callback: Callable[[], object],
 ) -> tuple[list[Tensor], int]:
     """One chain's draws, and how many diverged. Chains run in turn, so notebooks need no forks."""
     generator = torch.Generator().manual_seed(seed)
@@ -175,6 +185,6 @@ def _chain(
                 position = kernel.sample(position)
                 generator.set_state(torch.get_rng_state())
             kept.append(position["flat"].detach())
-            tick()
+            callback()
         step_size = kernel.step_size
     return kept, len(kernel.diagnostics()["divergences"])

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
-from bayesclick.inference.terms import Head, Lookup, Matrix, Term, Vector
+from bayesclick.inference.terms import LinearPredictor, Lookup, Matrix, Term, Vector
 
 # A learned precision has this Gamma prior, whose mean is a scale of 0.5.
 HYPER_SHAPE, HYPER_RATE = 0.5, 0.125
@@ -27,10 +27,10 @@ HYPER_SHAPE, HYPER_RATE = 0.5, 0.125
 PYRO_STACK = threading.RLock()
 """Pyro keeps one stack of handlers for all threads; hold this while a program runs."""
 
-Answer = Callable[[Head, Pages], Tensor | ByLastClick]
+Substitution = Callable[[LinearPredictor, Pages], Tensor | ByLastClick]
 
 
-class Site(NamedTuple):
+class Observation(NamedTuple):
     distribution: Any
     value: Tensor | None
 
@@ -42,18 +42,18 @@ def probit(score: Tensor) -> Tensor:
     return chance.clamp_(limits.eps**2, 1 - limits.eps)
 
 
-def link(head: Head, score: Tensor) -> Tensor:
-    return probit(score) if head.link == "probit" else score
+def link(predictor: LinearPredictor, score: Tensor) -> Tensor:
+    return probit(score) if predictor.link == "probit" else score
 
 
 @effectful(type="score")
-def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
+def score(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
     """The head's value at each result: one Gaussian weight a term, summed and linked."""
     tables = {}
-    for term in head.terms:
-        name, zero = head.table(term), torch.zeros((), dtype=pages.dtype, device=pages.device)
+    for term in predictor.terms:
+        name, zero = predictor.table(term), torch.zeros((), dtype=pages.dtype, device=pages.device)
         scale: Any = term.scale
-        if term.is_part:
+        if term.is_component:
             if (table := term.sampled(name, pages.rows, zero)) is None:
                 raise TypeError(f"{name} is a network, which has no prior for Pyro to draw from.")
             tables[term] = table.squeeze(-2) if table.dim() > 1 else table
@@ -65,7 +65,7 @@ def score(head: Head, pages: Pages) -> Tensor | ByLastClick:
         unit = dist.Normal(zero, zero + 1).expand([len(term.levels(pages.rows))]).to_event(1)
         table = term.mean + scale * pyro.sample(name, unit)
         tables[term] = table.squeeze(-2) if table.dim() > 1 else table  # the plate's dimension
-    return compose(tables, pages, lambda total: link(head, total))
+    return compose(tables, pages, lambda total: link(predictor, total))
 
 
 @effectful(type="again")
@@ -147,11 +147,11 @@ def _cells(term: Term, pages: Pages, last: Tensor, results: slice) -> Tensor:
     return answer
 
 
-class _Answering(Messenger):
-    def __init__(self, answer: Answer, reuse: Callable[[Tensor], Tensor]) -> None:
+class _Substituting(Messenger):
+    def __init__(self, answer: Substitution, reuse: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.answer, self.reuse = answer, reuse
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, Observation] = {}
 
     def _pyro_score(self, msg: Any) -> None:
         msg.update(value=self.answer(*msg["args"]), done=True, stop=True)
@@ -161,7 +161,7 @@ class _Answering(Messenger):
 
     def _pyro_observe(self, msg: Any) -> None:
         site, distribution, value = msg["args"]
-        self.sites[site] = Site(distribution, value)
+        self.sites[site] = Observation(distribution, value)
         msg.update(value=torch.empty(0) if value is None else value, done=True, stop=True)
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -174,10 +174,10 @@ class _Answering(Messenger):
 def run(
     program: Callable[[Pages], object],
     pages: Pages,
-    answer: Answer,
+    answer: Substitution,
     reuse: Callable[[Tensor], Tensor] = lambda chance: chance,
-) -> dict[str, Site]:
+) -> dict[str, Observation]:
     """Run a program with each score answered, and return what it observes."""
-    with PYRO_STACK, _Answering(answer, reuse) as handler:
+    with PYRO_STACK, _Substituting(answer, reuse) as handler:
         program(pages)
     return handler.sites

@@ -8,14 +8,14 @@ from operator import add
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.encoded import Rows, queries_of
-from bayesclick.inference.collective import Team
+from bayesclick.data.encoded import EncodedLog, queries_of
+from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.sites import Pairs, join
-from bayesclick.inference.options import Work
+from bayesclick.inference.guide.sites import PairSites, join
+from bayesclick.inference.options import FitOptions
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.threads import cores, in_threads
-from bayesclick.inference.update import Absorbed, absorb
+from bayesclick.inference.update import Updated, update
 
 _RESULTS_A_THREAD = 500_000
 _LARGEST_QUERIES = 100
@@ -23,17 +23,17 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly
 _MOST_THREADS = 8  # they take turns at running Python itself
 
 
-def _owned(keys: np.ndarray, team: Team, owners: np.ndarray | None) -> np.ndarray:
+def _owned(keys: np.ndarray, collective: Collective, owners: np.ndarray | None) -> np.ndarray:
     """The places of this member's pairs. Queries go round in turn, unless `owners` lists them."""
-    owners = np.arange(team.size) if owners is None else owners
-    return np.flatnonzero(owners.take(queries_of(keys) % len(owners)) == team.rank)
+    owners = np.arange(collective.size) if owners is None else owners
+    return np.flatnonzero(owners.take(queries_of(keys) % len(owners)) == collective.rank)
 
 
-def _top_pairs(rows: Rows) -> np.ndarray:
+def _top_pairs(rows: EncodedLog) -> np.ndarray:
     return rows.keys.take(rows.column("pair", rows.starts[:-1]))
 
 
-def _balanced(rows: Rows, size: int) -> np.ndarray:
+def _balanced(rows: EncodedLog, size: int) -> np.ndarray:
     """An owner for each query. The largest go to whoever has least, and the rest fill them up."""
     loads = np.bincount(queries_of(_top_pairs(rows)), np.diff(rows.starts))
     totals, chosen = np.zeros(size), {}
@@ -46,30 +46,36 @@ def _balanced(rows: Rows, size: int) -> np.ndarray:
     return owners
 
 
-def own_pages(rows: Rows, team: Team, owners: np.ndarray | None = None) -> Rows:
+def own_pages(
+    rows: EncodedLog, collective: Collective, owners: np.ndarray | None = None
+) -> EncodedLog:
     """The pages of this member's queries."""
-    return rows if team.size == 1 else rows.take(_owned(_top_pairs(rows), team, owners))
+    return rows if collective.size == 1 else rows.take(_owned(_top_pairs(rows), collective, owners))
 
 
-def own_part(guide: Guide, team: Team, owners: np.ndarray | None = None) -> Guide:
+def own_part(guide: Guide, collective: Collective, owners: np.ndarray | None = None) -> Guide:
     """This member's queries. Shared evidence is a sum over members: the first takes it all."""
-    if team.size == 1:
+    if collective.size == 1:
         return guide
 
-    def own(pairs: Pairs) -> Pairs:
-        return pairs.take(_owned(pairs.keys, team, owners))
+    def own(pairs: PairSites) -> PairSites:
+        return pairs.take(_owned(pairs.keys, collective, owners))
 
     guide = replace(guide, settled=own(guide.settled), recent=own(guide.recent))
-    if team.rank == 0:
+    if collective.rank == 0:
         return guide
-    return replace(guide, slope=0 * guide.slope, curvature=sparse.csr_array(guide.curvature.shape))
+    return replace(
+        guide,
+        precision_mean=0 * guide.precision_mean,
+        curvature=sparse.csr_array(guide.curvature.shape),
+    )
 
 
-def joined(guide: Guide, team: Team) -> Guide:
+def joined(guide: Guide, collective: Collective) -> Guide:
     """Every process's part, as one ordinary guide."""
-    if team.size == 1:
+    if collective.size == 1:
         return guide
-    return _as_one(team.gather(guide))
+    return _as_one(collective.all_gather(guide))
 
 
 def _as_one(parts: list[Guide]) -> Guide:
@@ -77,23 +83,38 @@ def _as_one(parts: list[Guide]) -> Guide:
         parts[0],
         settled=join([part.settled for part in parts]),
         recent=join([part.recent for part in parts]),
-        slope=reduce(add, (part.slope for part in parts)),
+        precision_mean=reduce(add, (part.precision_mean for part in parts)),
         curvature=reduce(add, (part.curvature for part in parts)),
     )
 
 
-def absorb_shared(guide: Guide, model: Program, rows: Rows, work: Work, keep: float) -> Absorbed:
-    """`absorb`: of this process's pages if it has a team, and otherwise shared among threads."""
-    if work.team.size > 1 or work.device.type != "cpu" or guide.parts or not model.of_pages:
-        return absorb(guide, model, own_pages(rows, work.team), work, keep)
+def update_sharded(
+    guide: Guide, model: Program, rows: EncodedLog, options: FitOptions, discount: float
+) -> Updated:
+    """`update`: of this process's pages if it has a team, and otherwise shared among threads."""
+    if (
+        options.collective.size > 1
+        or options.device.type != "cpu"
+        or guide.components
+        or not model.of_pages
+    ):
+        return update(guide, model, own_pages(rows, options.collective), options, discount)
 
     size = _threads_for(guide, rows)
     owners = _balanced(rows, size) if size > 1 else None
 
-    def job(team: Team) -> Absorbed:
-        mine = replace(work, team=team, tick=work.tick if team.rank == 0 else lambda: None)
-        return absorb(
-            own_part(guide, team, owners), model, own_pages(rows, team, owners), mine, keep
+    def job(collective: Collective) -> Updated:
+        mine = replace(
+            options,
+            collective=collective,
+            callback=options.callback if collective.rank == 0 else lambda: None,
+        )
+        return update(
+            own_part(guide, collective, owners),
+            model,
+            own_pages(rows, collective, owners),
+            mine,
+            discount,
         )
 
     parts = in_threads(job, size)
@@ -101,7 +122,7 @@ def absorb_shared(guide: Guide, model: Program, rows: Rows, work: Work, keep: fl
     return parts[0]._replace(guide=_as_one([part.guide for part in parts]), left_out=left_out)
 
 
-def _threads_for(guide: Guide, rows: Rows) -> int:
+def _threads_for(guide: Guide, rows: EncodedLog) -> int:
     results = int(rows.starts[-1])
     if len(guide.settled) > results:  # dividing the known pairs would take longer than the chunk
         return 1

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.program.base import Program
 
 
 @dataclass(frozen=True)
-class Fit:
+class FitState:
     """All that a posterior is made of.
 
     Attributes
@@ -30,8 +30,8 @@ class Fit:
     model: Program
     encoder: Encoder
     guide: Guide
-    sample: Rows | None = None
-    backlog: Rows | None = None
+    sample: EncodedLog | None = None
+    replay_buffer: EncodedLog | None = None
     pages: int = 0
     impressions: int = 0
     report: dict[str, int] = field(default_factory=dict)
@@ -39,5 +39,5 @@ class Fit:
     converged: bool = True
 
     @classmethod
-    def start(cls, model: Program) -> "Fit":
-        return cls(model, Encoder(), Guide.prior(model.heads()))
+    def start(cls, model: Program) -> "FitState":
+        return cls(model, Encoder(), Guide.prior(model.predictors()))

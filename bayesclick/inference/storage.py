@@ -15,18 +15,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from scipy import sparse
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
 from bayesclick.files import replacing
 from bayesclick.inference.guide.gaussian import Guide, Samples
 from bayesclick.inference.guide.rank_prior import UsualRanks
-from bayesclick.inference.guide.sites import Pairs
+from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.program.component import PartTerm, under
-from bayesclick.inference.state import Fit
+from bayesclick.inference.program.component import ComponentTerm, under
+from bayesclick.inference.state import FitState
 
 FORMAT_VERSION = 1
 
@@ -36,18 +36,23 @@ Arrays = dict[str, np.ndarray]
 _GUIDE_ARRAYS = {
     "mean": "mean",
     "variance": "variance",
-    "few": "few",
-    "root": "root",
-    "slope": "slope",
+    "few": "dense",
+    "root": "covariance_factor",
+    "slope": "precision_mean",
     "exposure": "exposure",
 }
 _GUIDE_NUMBERS = {
     "exposed": "exposed",
     "usual_ranks": "usual_ranks",
     "pending": "pending",
-    "anchor": "anchor",
+    "anchor": "usual_rank_prior",
 }
-_PAIR_ARRAYS = {"keys": "keys", "counts": "counts", "slope": "slope", "own": "own"}
+_PAIR_ARRAYS = {
+    "keys": "keys",
+    "counts": "counts",
+    "slope": "precision_mean",
+    "own": "local_precision",
+}
 _SAMPLE_ARRAYS = {"shared": "shared", "totals": "totals"}
 _FIT_FIELDS = {
     "pages": "pages",
@@ -66,7 +71,9 @@ def _by_attribute(stored: dict[str, Any], table: dict[str, str]) -> dict[str, An
     return {attribute: stored[key] for key, attribute in table.items()}
 
 
-def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | None = None) -> None:
+def write(
+    fit: FitState, path: str | os.PathLike[str], progress: dict[str, Any] | None = None
+) -> None:
     """Save `fit`. An earlier file at `path` is replaced only once the new one is whole."""
     described, arrays = pack(fit)
     text = json.dumps(described | {"progress": progress or {}})
@@ -81,13 +88,15 @@ def write(fit: Fit, path: str | os.PathLike[str], progress: dict[str, Any] | Non
         draft.chmod(mode)
 
 
-def read(path: str | os.PathLike[str], model: Program | None = None) -> tuple[Fit, dict[str, Any]]:
+def read(
+    path: str | os.PathLike[str], model: Program | None = None
+) -> tuple[FitState, dict[str, Any]]:
     """The fit saved at `path`, and the progress of the run if the file is a checkpoint."""
     described, arrays = _open(path)
     return unpack(described, arrays, path, model), described["progress"]
 
 
-def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
+def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
     guide = fit.guide
     arrays = _by_key(guide, _GUIDE_ARRAYS, "shared/")
     arrays |= {
@@ -96,17 +105,17 @@ def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
     }
     arrays |= _pack_pairs("settled", guide.settled) | _pack_pairs("recent", guide.recent)
     arrays |= {f"ids/{k}": _pack_ids(v) for k, v in fit.encoder.vocabularies.items()}
-    for name, rows in (("sample", fit.sample), ("backlog", fit.backlog)):
-        arrays |= {f"{name}/{k}": v for k, v in (rows.lasting() if rows else {}).items()}
+    for name, rows in (("sample", fit.sample), ("backlog", fit.replay_buffer)):
+        arrays |= {f"{name}/{k}": v for k, v in (rows.global_codes() if rows else {}).items()}
     arrays |= {f"model/{name}": values for name, values in fit.model.attachments().items()}
-    for table, part in guide.parts.items():
+    for table, part in guide.components.items():
         arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
     if guide.samples is not None:
         arrays |= _by_key(guide.samples, _SAMPLE_ARRAYS, "nuts/")
     arrays = {name: np.require(values, requirements="C") for name, values in arrays.items()}
     described = _by_key(fit, _FIT_FIELDS) | {
         "model": fit.model.describe(),
-        "heads": [head.name for head in guide.heads],
+        "heads": [predictor.name for predictor in guide.predictors],
         "tables": list(guide.weights.terms),
         "precisions": guide.precisions,
         **_by_key(guide, _GUIDE_NUMBERS),
@@ -118,30 +127,32 @@ def pack(fit: Fit) -> tuple[dict[str, Any], Arrays]:
 
 def unpack(
     described: dict[str, Any], arrays: Arrays, path: object, model: Program | None = None
-) -> Fit:
+) -> FitState:
     if model is None:
         model = Program.described(described["model"], under("model", arrays), path)
     else:  # it has the user's own code; whatever a fit settled comes from the file
         model = model.with_fields_of(described["model"]["settings"])
         if json.loads(json.dumps(model.describe())) != described["model"]:
             raise DataError(f"{path} was not fitted with {model!r}. Give the same settings.")
-    declared = {head.name: head for head in model.heads(("click", "satisfied"))}
-    terms = {head.table(term): term for head in declared.values() for term in head.terms}
+    declared = {predictor.name: predictor for predictor in model.predictors(("click", "satisfied"))}
+    terms = {
+        predictor.table(term): term for predictor in declared.values() for term in predictor.terms
+    }
     if unknown := set(described["precisions"]) - {*terms, *declared}:
         raise DataError(f"{path} has weights that {model!r} no longer has: {sorted(unknown)}.")
-    heads = tuple(declared[name] for name in described["heads"])
+    predictors = tuple(declared[name] for name in described["heads"])
     shared: dict[str, Any] = under("shared", arrays)
-    local = sum(head.local for head in heads)
+    local = sum(predictor.local for predictor in predictors)
     guide = Guide(
-        heads,
+        predictors,
         described["precisions"],
         _unpack_pairs(under("settled", arrays), local),
         _unpack_pairs(under("recent", arrays), local),
         Weights({table: terms[table] for table in described["tables"]}, shared["keys"]),
-        parts={
+        components={
             t: term.part(under(f"parts/{t}", arrays))
             for t, term in terms.items()
-            if isinstance(term, PartTerm)
+            if isinstance(term, ComponentTerm)
         },
         samples=described["nuts"]
         and Samples(
@@ -151,16 +162,21 @@ def unpack(
         **_by_attribute(described, _GUIDE_NUMBERS),
         **_by_attribute(shared, _GUIDE_ARRAYS),
     )
-    guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(*guide.anchor)
+    guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(
+        *guide.usual_rank_prior
+    )
     encoder = Encoder(
         {name: _unpack_ids(values) for name, values in under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},
     )
     fields = _by_attribute(described, _FIT_FIELDS)
     fields["elbo"] = tuple(fields["elbo"])
-    sample, backlog = (under(name, arrays) for name in ("sample", "backlog"))
-    pages = Rows.from_lasting(sample), Rows.from_lasting(backlog) if backlog else None
-    return Fit(model, encoder, guide, *pages, **fields)
+    sample, replay_buffer = (under(name, arrays) for name in ("sample", "backlog"))
+    pages = (
+        EncodedLog.from_global_codes(sample),
+        EncodedLog.from_global_codes(replay_buffer) if replay_buffer else None,
+    )
+    return FitState(model, encoder, guide, *pages, **fields)
 
 
 def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
@@ -206,17 +222,21 @@ def _unpack_sparse(parts: Arrays) -> sparse.csr_array:
     return matrix
 
 
-def _pack_pairs(prefix: str, pairs: Pairs) -> Arrays:
+def _pack_pairs(prefix: str, pairs: PairSites) -> Arrays:
     arrays = _by_key(pairs, _PAIR_ARRAYS)
-    arrays |= {f"traits/{name}": values for name, values in pairs.traits.items()}
-    for k, cross in enumerate(pairs.cross):
+    arrays |= {f"traits/{name}": values for name, values in pairs.pair_features.items()}
+    for k, cross in enumerate(pairs.cross_precision):
         arrays |= _pack_sparse(f"cross/{k}", cross)
     return {f"{prefix}/{name}": values for name, values in arrays.items()}
 
 
-def _unpack_pairs(arrays: Arrays, heads: int) -> Pairs:
-    cross = tuple(_unpack_sparse(under(f"cross/{k}", arrays)) for k in range(heads))
-    return Pairs(**_by_attribute(arrays, _PAIR_ARRAYS), cross=cross, traits=under("traits", arrays))
+def _unpack_pairs(arrays: Arrays, predictors: int) -> PairSites:
+    cross = tuple(_unpack_sparse(under(f"cross/{k}", arrays)) for k in range(predictors))
+    return PairSites(
+        **_by_attribute(arrays, _PAIR_ARRAYS),
+        cross_precision=cross,
+        pair_features=under("traits", arrays),
+    )
 
 
 def _pack_ids(vocabulary: Vocabulary) -> np.ndarray:

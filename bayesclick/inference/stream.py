@@ -7,71 +7,83 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from bayesclick.data.encoded import Rows, concatenate
+from bayesclick.data.encoded import EncodedLog, concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.options import Work
-from bayesclick.inference.sharding import absorb_shared
-from bayesclick.inference.state import Fit
+from bayesclick.inference.options import FitOptions
+from bayesclick.inference.sharding import update_sharded
+from bayesclick.inference.state import FitState
 
 SAMPLE_RESULTS = 10_000
-_BACKLOG_RESULTS = 100_000
+_REPLAY_RESULTS = 100_000
 _POOLED_RESULTS = 2_000_000  # smaller chunks wait for each other: one step on many is more exact
 _FIRST_LOOK, _LOOK_GROWTH = 64, 1.25
 
 
 def learn(
-    fit: Fit, logs: Iterable[ClickLog], work: Work, keep: float = 1.0, valid: ClickLog | None = None
-) -> Iterator[tuple[Fit, int]]:
+    fit: FitState,
+    logs: Iterable[ClickLog],
+    options: FitOptions,
+    discount: float = 1.0,
+    valid: ClickLog | None = None,
+) -> Iterator[tuple[FitState, int]]:
     """Take in each log once. Yields the fit as it grows, and how many logs it holds.
 
-    The evidence that `fit` came with is multiplied by `keep`.
+    The evidence that `fit` came with is multiplied by `discount`.
     """
     encoder, count = fit.encoder, 0
-    waiting: list[Rows] = []
+    waiting: list[EncodedLog] = []
     for log in logs:
         encoder, rows = fit.model.encode(encoder, log)
         if "click" not in rows.columns:
             raise DataError(fit.model.no_outcome)
         if waiting and set(rows.columns) != set(waiting[0].columns):
-            fit, waiting, keep = _take_in(fit, waiting, work, keep, valid), [], 1.0
+            fit, waiting, discount = _take_in(fit, waiting, options, discount, valid), [], 1.0
         report, count = Counter(fit.report) + Counter(log.report), count + 1
         fit = replace(fit, encoder=encoder, report=dict(report))
         waiting.append(rows)
         del log, rows
         if sum(part.starts[-1] for part in waiting) >= _POOLED_RESULTS:
             pa.default_memory_pool().release_unused()  # or what reading freed adds to the peak
-            fit, waiting, keep = _take_in(fit, waiting, work, keep, valid), [], 1.0
+            fit, waiting, discount = _take_in(fit, waiting, options, discount, valid), [], 1.0
             yield fit, count
     if waiting:
-        yield _take_in(fit, waiting, work, keep, valid), count
+        yield _take_in(fit, waiting, options, discount, valid), count
 
 
-def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickLog | None) -> Fit:
+def _take_in(
+    fit: FitState,
+    parts: list[EncodedLog],
+    options: FitOptions,
+    discount: float,
+    valid: ClickLog | None,
+) -> FitState:
     if valid is not None:
-        work = replace(work, valid=fit.model.encode(fit.encoder, valid)[1])
+        options = replace(options, valid=fit.model.encode(fit.encoder, valid)[1])
     rows = concatenate(parts)
-    rng = np.random.default_rng([*work.seed, fit.pages])
+    rng = np.random.default_rng([*options.seed, fit.pages])
     report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
-    backlog, learning = _backlog(fit, rows, work, keep), rows
-    if backlog is not None and fit.backlog is not None:
-        guide, learning, converged = Guide.prior(fit.model.heads()), backlog, True
-        report.subtract(fit.model.usable(fit.backlog)[1])
+    replay_buffer, learning = _replay_buffer(fit, rows, options, discount), rows
+    if replay_buffer is not None and fit.replay_buffer is not None:
+        guide, learning, converged = Guide.prior(fit.model.predictors()), replay_buffer, True
+        report.subtract(fit.model.usable(fit.replay_buffer)[1])
     for i, part in enumerate(
-        _looks(rows, fit.pages, rng) if work.passes == 1 and not fit.guide.parts else [learning]
+        _looks(rows, fit.pages, rng)
+        if options.passes == 1 and not fit.guide.components
+        else [learning]
     ):
-        seeded = replace(work, seed=(*work.seed, fit.pages, i))
-        result = absorb_shared(guide, fit.model, part, seeded, keep)
-        guide, keep, converged = result.guide, 1.0, converged and result.converged
+        seeded = replace(options, seed=(*options.seed, fit.pages, i))
+        result = update_sharded(guide, fit.model, part, seeded, discount)
+        guide, discount, converged = result.guide, 1.0, converged and result.converged
         elbo += [float(value / part.starts[-1]) for value in result.elbo]
-        for left_out in work.team.gather(result.left_out):
+        for left_out in options.collective.all_gather(result.left_out):
             report.update(left_out)
     return replace(
         fit,
         guide=guide,
         sample=_resampled(fit, rows, rng),
-        backlog=backlog,
+        replay_buffer=replay_buffer,
         pages=fit.pages + len(rows),
         impressions=fit.impressions + int(rows.starts[-1]),
         report=dict(+report),
@@ -80,20 +92,24 @@ def _take_in(fit: Fit, parts: list[Rows], work: Work, keep: float, valid: ClickL
     )
 
 
-def _backlog(fit: Fit, rows: Rows, work: Work, keep: float) -> Rows | None:
+def _replay_buffer(
+    fit: FitState, rows: EncodedLog, options: FitOptions, discount: float
+) -> EncodedLog | None:
     """All pages so far, if they are few, and fitting them again would be the same job."""
-    plain = fit.model.of_pages and not fit.guide.parts
-    if not plain or keep < 1 or work.passes == 1:
+    plain = fit.model.of_pages and not fit.guide.components
+    if not plain or discount < 1 or options.passes == 1:
         return None
-    if fit.impressions + rows.starts[-1] > _BACKLOG_RESULTS:
+    if fit.impressions + rows.starts[-1] > _REPLAY_RESULTS:
         return None
     if not fit.pages:
-        return Rows.from_lasting(rows.lasting())  # a copy: the user's arrays may change
-    alike = fit.backlog is not None and set(fit.backlog.columns) == set(rows.columns)
-    return concatenate([fit.backlog, rows]) if fit.backlog and alike else None
+        return EncodedLog.from_global_codes(
+            rows.global_codes()
+        )  # a copy: the user's arrays may change
+    alike = fit.replay_buffer is not None and set(fit.replay_buffer.columns) == set(rows.columns)
+    return concatenate([fit.replay_buffer, rows]) if fit.replay_buffer and alike else None
 
 
-def _looks(rows: Rows, seen: int, rng: np.random.Generator) -> Iterator[Rows]:
+def _looks(rows: EncodedLog, seen: int, rng: np.random.Generator) -> Iterator[EncodedLog]:
     """The pages, shuffled, in parts small enough beside what came before that one step will do."""
     order, start = rng.permutation(len(rows)), 0
     while start < len(rows):
@@ -102,7 +118,7 @@ def _looks(rows: Rows, seen: int, rng: np.random.Generator) -> Iterator[Rows]:
         start += size
 
 
-def _resampled(fit: Fit, rows: Rows, rng: np.random.Generator) -> Rows:
+def _resampled(fit: FitState, rows: EncodedLog, rng: np.random.Generator) -> EncodedLog:
     """A sample of the old and new pages in proportion, which keeps the page that goes deepest."""
     total = fit.impressions + rows.starts[-1]
     parts = []
@@ -111,5 +127,7 @@ def _resampled(fit: Fit, rows: Rows, rng: np.random.Generator) -> Rows:
             size = min(len(pool), int(np.ceil(pages * SAMPLE_RESULTS / total)))
             deepest = np.searchsorted(pool.starts, pool.columns["rank"].argmax(), "right") - 1
             chosen = np.union1d(rng.choice(len(pool), size, replace=False), deepest)
-            parts.append(Rows.from_lasting(pool.take(chosen).without("satisfied").lasting()))
+            parts.append(
+                EncodedLog.from_global_codes(pool.take(chosen).without("satisfied").global_codes())
+            )
     return concatenate(parts)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 
 Column = Callable[[str], np.ndarray]
 Lookup = tuple[np.ndarray | None, np.ndarray | None]
@@ -38,7 +38,7 @@ class Term:
     name: str
     mean: float = 0.0
     scale: float | None = None
-    is_part: ClassVar[bool] = False
+    is_component: ClassVar[bool] = False
 
     def prior(self, mean: float, scale: float | None) -> Self:
         return replace(self, mean=mean, scale=scale)
@@ -48,7 +48,7 @@ class Term:
         """The columns that `lookup` needs."""
         return ()
 
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         """The lasting codes of the weights that these rows can reach."""
         return np.zeros(1, np.int64)
 
@@ -56,7 +56,7 @@ class Term:
         """Each result's place in `levels` (None: the first), and its multiplier (None: 1)."""
         return None, None
 
-    def sampled(self, site: str, rows: Rows, zero: Tensor) -> Tensor | None:
+    def sampled(self, site: str, rows: EncodedLog, zero: Tensor) -> Tensor | None:
         """A part's table, drawn by `pyro.sample`, if it can be."""
         return None
 
@@ -74,7 +74,7 @@ class Feature(Term):
     def reads(self) -> tuple[str, ...]:
         return (self.name,)
 
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         return rows.levels.get(self.name, np.arange(2))
 
     def lookup(self, column: Column) -> Lookup:
@@ -105,7 +105,7 @@ class Matrix(Term):
         order = np.argsort(np.maximum(rows, columns), None, "stable")
         return rows.ravel()[order], columns.ravel()[order]
 
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         return np.arange(len(self.cells(rows.longest)[0]))
 
 
@@ -115,7 +115,7 @@ class Vector(Term):
 
     size: int = 1
 
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         return np.arange(self.size)
 
 
@@ -143,7 +143,7 @@ class Rank(Term):
     def reads(self) -> tuple[str, ...]:
         return ("rank",)
 
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         return np.arange(_RANK_BUCKET.take(rows.deepest, mode="clip") + 1)
 
     def lookup(self, column: Column) -> Lookup:
@@ -158,7 +158,7 @@ class RankAndLastClick(Term):
     def reads(self) -> tuple[str, ...]:
         return ("rank", "last_click")
 
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         return np.arange(_first_cell(_CELL_BUCKET.take(rows.deepest, mode="clip") + 1))
 
     def lookup(self, column: Column) -> Lookup:
@@ -181,7 +181,7 @@ RANK_AND_LAST_CLICK = RankAndLastClick("rank_and_last_click", scale=1.0)
 
 
 @dataclass(frozen=True)
-class Head:
+class LinearPredictor:
     """One named score: the sum of its terms, through a link.
 
     A head with `PAIR` is *local*. The guide then keeps each pair's total of bias, usual rank,
@@ -214,17 +214,19 @@ class Head:
     def direct_terms(self) -> tuple[Term, ...]:
         """Shared weights that are added to the score itself."""
         inside = (BIAS.name, USUAL_RANK.name, QUERY.name, PAIR.name) if self.local else ()
-        return tuple(term for term in self.terms if term.name not in inside and not term.is_part)
+        return tuple(
+            term for term in self.terms if term.name not in inside and not term.is_component
+        )
 
     @cached_property
-    def part_terms(self) -> tuple[Any, ...]:
-        return tuple(term for term in self.terms if term.is_part)
+    def component_terms(self) -> tuple[Any, ...]:
+        return tuple(term for term in self.terms if term.is_component)
 
     @cached_property
-    def trait_names(self) -> tuple[str, ...]:
+    def pair_feature_names(self) -> tuple[str, ...]:
         """The feature columns that a pair's score needs when no page is at hand."""
         features = [t.name for t in self.direct_terms if isinstance(t, Feature) and not t.of_user]
-        names = [*features, *(name for term in self.part_terms for name in term.reads)]
+        names = [*features, *(name for term in self.component_terms for name in term.reads)]
         return tuple(name for name in names if self.local and name not in ("query", "doc"))
 
     @cached_property

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bayesclick.inference.collective import Team
+from bayesclick.inference.collective import Collective
 
 T = TypeVar("T")
 
@@ -34,17 +34,17 @@ class _Table:
         self.seen = list(self.values)
 
 
-class Threads(Team):
+class ThreadCollective(Collective):
     """One thread's place in the team."""
 
     def __init__(self, table: _Table, rank: int) -> None:
         self._table, self.rank, self.size = table, rank, len(table.values)
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
         # A copy, since its owner may change it while the others are still adding.
-        return reduce(add, self.gather(np.array(values, float)))
+        return reduce(add, self.all_gather(np.array(values, float)))
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         self._table.values[self.rank] = value
         self._table.barrier.wait()
         return self._table.seen
@@ -56,7 +56,7 @@ def cores() -> int:
         return torch.get_num_threads()
 
 
-def in_threads(job: Callable[[Team], T], size: int) -> list[T]:
+def in_threads(job: Callable[[Collective], T], size: int) -> list[T]:
     """Each member's result, in order of rank. If one fails, all stop, and its error is raised."""
     allowed, table, started = cores(), _Table(size), threading.Barrier(size + 1)
 
@@ -65,7 +65,7 @@ def in_threads(job: Callable[[Team], T], size: int) -> list[T]:
         torch.set_num_threads(1)
         started.wait()
         try:
-            return job(Threads(table, rank))
+            return job(ThreadCollective(table, rank))
         except BaseException:
             table.barrier.abort()
             raise

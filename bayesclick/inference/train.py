@@ -17,11 +17,11 @@ from bayesclick.data.encoded import concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference import nuts, storage
-from bayesclick.inference.collective import Distributed, Team
-from bayesclick.inference.options import MOST_PASSES, Work
+from bayesclick.inference.collective import Collective, ProcessCollective
+from bayesclick.inference.options import MOST_PASSES, FitOptions
 from bayesclick.inference.program.inputs import whole
 from bayesclick.inference.sharding import joined, own_part
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.inference.stream import learn
 
 _QUIET_SECONDS = 2.0
@@ -29,7 +29,7 @@ NUTS_RESULTS = 200_000
 
 
 def train(
-    fit: Fit,
+    fit: FitState,
     source: Any,
     *,
     discount: float = 1.0,
@@ -40,48 +40,62 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
     progress: bool = True,
-) -> Fit:
+) -> FitState:
     """`fit` after it has taken in `source`. The options are those of `Posterior.update`."""
     _check(discount, seed, passes, device)
     if valid is not None:
-        if not any(head.part_terms and not head.local for head in fit.guide.heads):
+        if not any(
+            predictor.component_terms and not predictor.local for predictor in fit.guide.predictors
+        ):
             raise DataError("valid= is for bc.CTR, which stops early. Other models need none.")
         valid = whole(fit.model, valid)
         if valid.click is None:
             raise DataError(f"valid=: {fit.model.no_outcome}")
-    if distributed and (fit.guide.parts or not fit.model.of_pages):
+    if distributed and (fit.guide.components or not fit.model.of_pages):
         raise DataError("distributed=True is for click models without factors or a backbone.")
-    team = Distributed() if distributed else Team()
+    collective = ProcessCollective() if distributed else Collective()
     logs, done, ledger = fit.model.chunks(source), 0, None
     if checkpoint is not None:
         job = {"seed": seed, "passes": passes, "discount": discount, "from": fit.impressions}
-        ledger = _Ledger(Path(checkpoint), job, logs)
+        ledger = _Checkpoint(Path(checkpoint), job, logs)
         fit, done = ledger.resume(fit)
         logs, discount = ledger.logs, 1.0 if done else discount
 
-    before, converged, fit = fit.pages, fit.converged, replace(fit, guide=own_part(fit.guide, team))
-    with _bar("Fitting", "passes", progress and not team.rank) as bar:
-        work = Work((seed,), passes or MOST_PASSES, device=torch.device(device), team=team)
-        for grown, count in learn(fit, logs, replace(work, tick=bar.update), discount, valid):
+    before, converged, fit = (
+        fit.pages,
+        fit.converged,
+        replace(fit, guide=own_part(fit.guide, collective)),
+    )
+    with _bar("Fitting", "passes", progress and not collective.rank) as bar:
+        fit_options = FitOptions(
+            (seed,), passes or MOST_PASSES, device=torch.device(device), collective=collective
+        )
+        for grown, count in learn(
+            fit, logs, replace(fit_options, callback=bar.update), discount, valid
+        ):
             fit = grown
             bar.set_postfix_str(f"{fit.pages:,} pages", refresh=False)
             if ledger is not None:
-                merged = replace(fit, guide=joined(fit.guide, team))
-                fit = replace(fit, guide=own_part(merged.guide, team))  # as a resumed fit has it
-                if team.rank == 0:
+                merged = replace(fit, guide=joined(fit.guide, collective))
+                fit = replace(
+                    fit, guide=own_part(merged.guide, collective)
+                )  # as a resumed fit has it
+                if collective.rank == 0:
                     ledger.write(merged, done + count)
     if fit.pages == before and not done:
         raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
     if converged and not fit.converged and passes is None:
         warnings.warn("This posterior did not meet the test of convergence.", stacklevel=3)
-    return replace(fit, guide=joined(fit.guide, team))
+    return replace(fit, guide=joined(fit.guide, collective))
 
 
-def sample(fit: Fit, source: Any, chains: int, draws: int, warmup: int, **options: Any) -> Fit:
+def sample(
+    fit: FitState, source: Any, chains: int, draws: int, warmup: int, **options: Any
+) -> FitState:
     """A first fit by NUTS, which starts from the variational one."""
     chains, draws = whole_number("chains", chains, 1), whole_number("draws", draws, 4)
     warmup, logs, size = whole_number("warmup", warmup, 1), [], 0
-    if fit.guide.parts:
+    if fit.guide.components:
         raise DataError("NUTS cannot sample factors or a network. Use the default method.")
     for log in fit.model.chunks(source):
         logs.append(log)
@@ -122,7 +136,7 @@ def _check(discount: float, seed: int, passes: int | None, device: str) -> None:
         raise DataError(f"The device {device!r} is not available here. Use device='cpu'.")
 
 
-class _Ledger:
+class _Checkpoint:
     """A checkpoint: a posterior, with a fingerprint of each chunk that went into it."""
 
     def __init__(self, path: Path, job: dict[str, Any], logs: Iterator[ClickLog]) -> None:
@@ -136,7 +150,7 @@ class _Ledger:
         self.fingerprints.append(code)
         return log
 
-    def resume(self, fit: Fit) -> tuple[Fit, int]:
+    def resume(self, fit: FitState) -> tuple[FitState, int]:
         """The fit to go on from, and how many chunks it holds. Those are read past."""
         if not self.path.exists():
             return fit, 0
@@ -151,5 +165,5 @@ class _Ledger:
             )
         return saved, len(done)
 
-    def write(self, fit: Fit, count: int) -> None:
+    def write(self, fit: FitState, count: int) -> None:
         storage.write(fit, self.path, {"job": self.job, "chunks": self.fingerprints[:count]})

@@ -6,20 +6,20 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.encoded import Rows
-from bayesclick.inference.collective import Team
+from bayesclick.data.encoded import EncodedLog
+from bayesclick.inference.collective import Collective
 from bayesclick.inference.components.alternate import settle_with_parts
 from bayesclick.inference.components.popularity import recounted
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.marginals import Belief
+from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.rank_prior import UsualRanks, ranker_slope
-from bayesclick.inference.guide.sites import Curvature, Pairs, Quadratic, widened
-from bayesclick.inference.guide.variables import Precisions, Unknowns
+from bayesclick.inference.guide.sites import Curvature, GaussianSites, PairSites, widened
+from bayesclick.inference.guide.variables import Precisions, Variables
 from bayesclick.inference.likelihood.dense import DenseSweep
 from bayesclick.inference.likelihood.sparse import Sweep
-from bayesclick.inference.optim.newton import System
+from bayesclick.inference.optim.newton import NewtonSystem
 from bayesclick.inference.optim.step import Settled, Settler
-from bayesclick.inference.options import MOST_PASSES, Work
+from bayesclick.inference.options import MOST_PASSES, FitOptions
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.terms import USUAL_RANK, Feature
 
@@ -29,159 +29,188 @@ _WARM_UP_SHARE = 12
 _WARM_UP_RUN = 48  # a query's pages are sampled about this many at a time, so few pairs take part
 
 
-class Absorbed(NamedTuple):
+class Updated(NamedTuple):
     guide: Guide
     elbo: list[float]
     converged: bool
     left_out: dict[str, int]
 
 
-def absorb(guide: Guide, model: Program, rows: Rows, work: Work, keep: float = 1.0) -> Absorbed:
-    """The guide after seeing `rows`, with the earlier evidence multiplied by `keep`."""
-    team, rng = work.team, np.random.default_rng(work.seed)
+def update(
+    guide: Guide, model: Program, rows: EncodedLog, options: FitOptions, discount: float = 1.0
+) -> Updated:
+    """The guide after seeing `rows`, with the earlier evidence multiplied by `discount`."""
+    collective, rng = options.collective, np.random.default_rng(options.seed)
     rows = guide.completed(rows, learning=True)
     before = recounted(replace(guide, samples=None), rows)
-    guide = before.reaching(rows, model.heads(tuple(rows.columns)))
-    guide = replace(guide, parts={k: part.discounted(keep) for k, part in guide.parts.items()})
+    guide = before.reaching(rows, model.predictors(tuple(rows.columns)))
+    guide = replace(
+        guide, components={k: part.discounted(discount) for k, part in guide.components.items()}
+    )
 
     # Learning the scales moves every pair, so among many it waits until the work is in proportion.
-    known, arriving, pages = team.sum(np.array([len(guide.settled), rows.starts[-1], len(rows)]))
+    known, arriving, pages = collective.all_reduce(
+        np.array([len(guide.settled), rows.starts[-1], len(rows)])
+    )
     pending = int(guide.pending + arriving)
-    separable = keep == 1 and not len(guide.weights.many) and not guide.parts
+    separable = discount == 1 and not len(guide.weights.diagonal) and not guide.components
     whole = not separable or bool(known <= max(_ALWAYS_WHOLE, 4 * pending))
     old_pairs = guide.all_pairs().including(rows.keys) if whole else guide.pairs_near(rows.keys)
     pairs, shown = _counted(old_pairs, guide, rows)
-    if whole and any(head.term(USUAL_RANK.name) for head in guide.heads):
-        guide = guide.anchored(*ranker_slope(pairs.counts, team))
-    unknowns = Unknowns(guide.heads, guide.weights, pairs, team=team, parts=guide.parts)
-    stored = old = _stored(guide, old_pairs, keep)
+    if whole and any(predictor.term(USUAL_RANK.name) for predictor in guide.predictors):
+        guide = guide.anchored(*ranker_slope(pairs.counts, collective))
+    variables = Variables(
+        guide.predictors, guide.weights, pairs, collective=collective, components=guide.components
+    )
+    stored = old = _stored(guide, old_pairs, discount)
     if not whole:
-        old = _with_other_queries(stored, before, Belief(guide, old_pairs), team)
+        old = _with_other_queries(stored, before, Marginals(guide, old_pairs), collective)
 
     large = pages >= _LARGE_PAGES or arriving >= _LARGE_RESULTS
-    large = large and work.passes > 1 and not guide.parts
+    large = large and options.passes > 1 and not guide.components
     start = (
-        _warmed_up(guide, model, rows, work, rng) if large and not len(before.weights) else guide
+        _warmed_up(guide, model, rows, options, rng) if large and not len(before.weights) else guide
     )
-    warm = large and (start is not guide or keep * guide.exposed >= arriving / 2)
+    warm = large and (start is not guide or discount * guide.exposed >= arriving / 2)
 
     usable, left_out = model.usable(rows)
     sweep = (DenseSweep if model.coupling == "dense" else Sweep)(
-        model, usable, unknowns, rng, work.device
+        model, usable, variables, rng, options.device
     )
-    settler, exposure = Settler(sweep, old, whole, warm), team.sum(sweep.exposure())
+    settler, exposure = Settler(sweep, old, whole, warm), collective.all_reduce(sweep.exposure())
     earlier = old_pairs if start is guide else start.settled
-    point, precisions = _starting_point(guide, start, unknowns)
+    point, precisions = _starting_point(guide, start, variables)
     state = settler.first_state(point, precisions, shown, exposure[1], earlier)
-    settled, settler = settle_with_parts(settler, state, usable, work, rng)
+    settled, settler = settle_with_parts(settler, state, usable, options, rng)
 
     guide = replace(
         guide,
-        exposure=keep * guide.exposure + exposure,
-        exposed=float(keep * guide.exposed + arriving),
+        exposure=discount * guide.exposure + exposure,
+        exposed=float(discount * guide.exposed + arriving),
         pending=0 if whole else pending,
     )
-    guide = _learned(guide, settler.unknowns, stored, settled, whole)
-    return Absorbed(guide, settled.elbo, settled.converged, left_out)
+    guide = _learned(guide, settler.variables, stored, settled, whole)
+    return Updated(guide, settled.elbo, settled.converged, left_out)
 
 
 def _starting_point(
-    guide: Guide, start: Guide, unknowns: Unknowns
+    guide: Guide, start: Guide, variables: Variables
 ) -> tuple[np.ndarray, Precisions]:
     """The means and learned scales of `start`, which is `guide` or a rough fit from it."""
-    pairs = unknowns.pairs
+    pairs = variables.pairs
     if start is not guide:
         pairs = replace(
-            start.settled.including(pairs.keys), counts=pairs.counts, traits=pairs.traits
+            start.settled.including(pairs.keys),
+            counts=pairs.counts,
+            pair_features=pairs.pair_features,
         )
-    learned = {table: start.precisions[table] for table in unknowns.learned}
-    point = np.r_[Belief(start, pairs).totals.ravel(), start.mean]
+    learned = {table: start.precisions[table] for table in variables.learned}
+    point = np.r_[Marginals(start, pairs).totals.ravel(), start.mean]
     return point, start.precisions | guide.precisions | learned
 
 
 def _learned(
-    guide: Guide, unknowns: Unknowns, stored: Quadratic, settled: Settled, whole: bool
+    guide: Guide, variables: Variables, stored: GaussianSites, settled: Settled, whole: bool
 ) -> Guide:
     """The guide with the chunk's evidence added, and the weights where they settled."""
-    pairs, slope, curvature = _evidence(unknowns, stored, settled)
+    pairs, slope, curvature = _evidence(variables, stored, settled)
     guide = replace(
         guide,
-        parts=unknowns.parts,
+        components=variables.components,
         precisions=settled.state.precisions,
-        mean=unknowns.split(settled.state.point)[1].copy(),
+        mean=variables.split(settled.state.point)[1].copy(),
         variance=settled.system.variance,
-        few=guide.weights.few,
-        root=settled.system.root,
-        slope=slope,
+        dense=guide.weights.dense,
+        covariance_factor=settled.system.covariance_factor,
+        precision_mean=slope,
         curvature=curvature,
     )
     if not whole:
         return replace(guide, recent=guide.recent.overridden_by(pairs))
-    usual = UsualRanks.of(pairs, unknowns.team)
+    usual = UsualRanks.of(pairs, variables.collective)
     return replace(guide, settled=pairs, recent=pairs.take(np.arange(0)), usual_ranks=usual)
 
 
 def _warmed_up(
-    guide: Guide, model: Program, rows: Rows, work: Work, rng: np.random.Generator
+    guide: Guide, model: Program, rows: EncodedLog, options: FitOptions, rng: np.random.Generator
 ) -> Guide:
     """A rough fit to a sample of the pages, which takes the long first steps cheaply."""
     query = rows.column("query", rows.starts[:-1])
     runs = -(-np.bincount(query) // _WARM_UP_RUN).take(query)
     run = (rng.spawn(1)[0].random(len(rows)) * runs).astype(int)
-    sample = np.flatnonzero((query // work.team.size + run) % _WARM_UP_SHARE == 0)
-    rough = replace(work, passes=MOST_PASSES, tolerance=5 * work.tolerance)
-    return absorb(guide, model, rows.take(sample), rough).guide
+    sample = np.flatnonzero((query // options.collective.size + run) % _WARM_UP_SHARE == 0)
+    rough = replace(options, passes=MOST_PASSES, tolerance=5 * options.tolerance)
+    return update(guide, model, rows.take(sample), rough).guide
 
 
-def _stored(guide: Guide, pairs: Pairs, keep: float) -> Quadratic:
+def _stored(guide: Guide, pairs: PairSites, discount: float) -> GaussianSites:
     """The evidence so far about these pairs and the shared weights, discounted."""
-    cross = tuple(keep * widened(x, len(pairs), len(guide.weights)) for x in pairs.cross)
-    curvature = Curvature(keep * pairs.own, cross, keep * guide.curvature)
-    return Quadratic(keep * np.r_[pairs.slope.ravel(), guide.slope], curvature)
+    cross = tuple(
+        discount * widened(x, len(pairs), len(guide.weights)) for x in pairs.cross_precision
+    )
+    curvature = Curvature(discount * pairs.local_precision, cross, discount * guide.curvature)
+    return GaussianSites(
+        discount * np.r_[pairs.precision_mean.ravel(), guide.precision_mean], curvature
+    )
 
 
-def _counted(old: Pairs, guide: Guide, rows: Rows) -> tuple[Pairs, np.ndarray]:
+def _counted(old: PairSites, guide: Guide, rows: EncodedLog) -> tuple[PairSites, np.ndarray]:
     """The pairs with the chunk's counts and features added, and its impressions of each."""
     added = np.zeros_like(old.counts)
     added[:, np.searchsorted(old.keys, rows.keys)] = rows.pair_counts()
-    pairs = old.described_by(rows, guide.trait_names, unseen_only=False)
+    pairs = old.described_by(rows, guide.pair_feature_names, unseen_only=False)
     return replace(pairs, counts=old.counts + added), added[0]
 
 
-def _with_other_queries(stored: Quadratic, before: Guide, belief: Belief, team: Team) -> Quadratic:
+def _with_other_queries(
+    stored: GaussianSites, before: Guide, marginals: Marginals, collective: Collective
+) -> GaussianSites:
     """The touched queries' evidence, with all the others folded into the shared weights' part.
 
     That part is whatever makes the old posterior come out again.
     """
-    guide, unknowns = belief.guide, replace(belief.unknowns, team=team)
+    guide, variables = marginals.guide, replace(marginals.variables, collective=collective)
     size, known = len(guide.weights), len(before.weights)
     touched = replace(stored.curvature, shared=sparse.csr_array((size, size)))
-    system = System(unknowns, touched, guide.precisions)
-    precision, inverse_root = np.diag(system.prior), np.linalg.inv(guide.root)
+    system = NewtonSystem(variables, touched, guide.precisions)
+    precision, inverse_root = np.diag(system.prior), np.linalg.inv(guide.covariance_factor)
     precision[:known, :known] = inverse_root.T @ inverse_root
-    others = (precision - system.block) / team.size
+    others = (precision - system.block) / collective.size
 
-    point = np.r_[belief.totals.ravel(), guide.mean]
-    gradient = unknowns.split(unknowns.local_prior(point, belief.tiers)[1] - touched @ point)[1]
-    gradient -= system.prior * (guide.mean - guide.weights.prior_mean) / team.size
-    slope = np.r_[stored.slope[: len(point) - size], others @ guide.mean - gradient]
-    return Quadratic(slope, replace(touched, shared=sparse.csr_array(others)))
+    point = np.r_[marginals.totals.ravel(), guide.mean]
+    gradient = variables.split(
+        variables.local_prior(point, marginals.local_blocks)[1] - touched @ point
+    )[1]
+    gradient -= system.prior * (guide.mean - guide.weights.prior_mean) / collective.size
+    slope = np.r_[stored.precision_mean[: len(point) - size], others @ guide.mean - gradient]
+    return GaussianSites(slope, replace(touched, shared=sparse.csr_array(others)))
 
 
 def _evidence(
-    unknowns: Unknowns, stored: Quadratic, settled: Settled
-) -> tuple[Pairs, np.ndarray, sparse.csr_array]:
+    variables: Variables, stored: GaussianSites, settled: Settled
+) -> tuple[PairSites, np.ndarray, sparse.csr_array]:
     """The stored quadratic plus the chunk's: its pairs, and its shared slope and curvature."""
-    new, weights = settled.curvature, unknowns.weights
+    new, weights = settled.curvature, variables.weights
     # Cross terms of something like a user's address would grow with the pages, and not the ids.
     of_user = weights.each(isinstance(t, Feature) and t.of_user for t in weights.terms.values())
     loose = np.zeros(len(weights))
-    loose[weights.many] = of_user[weights.many]
+    loose[weights.diagonal] = of_user[weights.diagonal]
     if loose.any():
         kept = sparse.diags_array(1 - loose, format="csr")
         shared = kept @ new.shared @ kept + sparse.diags_array(loose * new.shared.diagonal())
-        new = Curvature(new.own, tuple(x @ kept for x in new.cross), sparse.csr_array(shared))
-    local, shared = unknowns.split(stored.slope + settled.gradient + new @ settled.anchor)
+        new = Curvature(
+            new.local_precision,
+            tuple(x @ kept for x in new.cross_precision),
+            sparse.csr_array(shared),
+        )
+    local, shared = variables.split(
+        stored.precision_mean + settled.gradient + new @ settled.expansion_point
+    )
     total = stored.curvature + new
-    pairs = replace(unknowns.pairs, slope=local, own=total.own.clip(0), cross=total.cross)
+    pairs = replace(
+        variables.pairs,
+        precision_mean=local,
+        local_precision=total.local_precision.clip(0),
+        cross_precision=total.cross_precision,
+    )
     return pairs, shared.copy(), total.shared

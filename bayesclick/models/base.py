@@ -16,8 +16,8 @@ from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import score
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.state import Fit
-from bayesclick.inference.terms import Head, Term
+from bayesclick.inference.state import FitState
+from bayesclick.inference.terms import LinearPredictor, Term
 from bayesclick.inference.train import sample, train
 from bayesclick.results.posterior import Posterior
 
@@ -40,9 +40,9 @@ class Model(Program):
     def __post_init__(self) -> None:
         given, tables = self.priors, {}
         object.__setattr__(self, "priors", {})
-        for head in self.heads(("click", "satisfied")):
-            tables[head.name] = head.table(head.terms[0])
-            tables |= {head.table(term): head.table(term) for term in head.terms}
+        for predictor in self.predictors(("click", "satisfied")):
+            tables[predictor.name] = predictor.table(predictor.terms[0])
+            tables |= {predictor.table(term): predictor.table(term) for term in predictor.terms}
         priors = {}
         for name, prior in given.items():
             for part in self.groups.get(name, (name,)):
@@ -53,7 +53,7 @@ class Model(Program):
                 priors[tables[part]] = _gaussian(name, prior)
         object.__setattr__(self, "priors", priors)
 
-    def head(self, name: str, terms: Iterable[Term], **options: Any) -> Head:
+    def predictor(self, name: str, terms: Iterable[Term], **options: Any) -> LinearPredictor:
         """A score made of `terms`, with the user's priors in place of their own."""
 
         def with_prior(term: Term) -> Term:
@@ -62,11 +62,11 @@ class Model(Program):
             mean, scale = self.priors[f"{name}.{term.name}"]
             return term.prior(term.mean if mean is None else mean, scale)
 
-        return Head(name, tuple(map(with_prior, terms)), **options)
+        return LinearPredictor(name, tuple(map(with_prior, terms)), **options)
 
     def score(self, name: str, terms: Iterable[Term], pages: Pages, link: Any = "identity") -> Any:
         """[..., page, rank]: the sum of `terms`, through the "identity" or the "probit" link."""
-        return score(self.head(name, terms, link=link), pages)
+        return score(self.predictor(name, terms, link=link), pages)
 
     def fit(
         self,
@@ -111,8 +111,8 @@ class Model(Program):
         if method not in ("svi", "nuts"):
             raise DataError(f"method must be 'svi' or 'nuts', not {method!r}.")
         if method == "nuts":
-            return Posterior(sample(Fit.start(self), log, chains, draws, warmup, **options))
-        return Posterior(train(Fit.start(self), log, **options))
+            return Posterior(sample(FitState.start(self), log, chains, draws, warmup, **options))
+        return Posterior(train(FitState.start(self), log, **options))
 
     def pages(self, log: Any, dtype: torch.dtype = torch.float32) -> Pages:
         """A log as this program's argument, for Pyro's `Predictive`, NUTS or `SVI`.
@@ -120,7 +120,7 @@ class Model(Program):
         Clicks are observed if the log has them, and sampled if it has none.
         """
         _, rows = self.encode(Encoder(), inputs.whole(self, log))
-        rows = with_usual_rank(Fit.start(self).guide.completed(rows, learning=True))
+        rows = with_usual_rank(FitState.start(self).guide.completed(rows, learning=True))
         rows = self.usable(rows)[0] if "click" in rows.columns else rows
         return Pages(rows, np.arange(len(rows)), dtype)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows, last_click_ranks
+from bayesclick.data.encoded import EncodedLog, last_click_ranks
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain
 from bayesclick.inference.primitives import observe
@@ -25,7 +25,7 @@ class Cascade(ClickModel):
         attract = self.chance("attractiveness", self.attraction, pages)
         return observe("clicks", Chain(attract, 0.0, 1.0, pages.shown), pages.clicks)
 
-    def usable(self, rows: Rows) -> tuple[Rows, dict[str, int]]:
+    def usable(self, rows: EncodedLog) -> tuple[EncodedLog, dict[str, int]]:
         read = last_click_ranks(rows) == 0
         later = int(rows.columns["click"][~read].sum())
         columns = {name: values[read] for name, values in rows.columns.items()}

@@ -49,7 +49,9 @@ class ClickModel(Model):
         given, fixed = self.fixed, {}
         object.__setattr__(self, "fixed", {})
         super().__post_init__()
-        names = [head.name for head in self.heads() if head.name != "attractiveness"]
+        names = [
+            predictor.name for predictor in self.predictors() if predictor.name != "attractiveness"
+        ]
         for name, value in given.items():
             for part in self.groups.get(name, (name,)):
                 if part not in names:
@@ -91,8 +93,8 @@ class ClickModel(Model):
             values = np.atleast_1d(self.fixed[name]).clip(1e-7, 1 - 1e-7)
             rank = pages.column("rank") if len(values) > 1 else np.ones((1, 1), int)
             return pages.tensor(values.take(rank - 1, mode="clip"))
-        head = self.head(name, terms, certain_at_top=certain_at_top, at_clicks=at_clicks)
-        chance = score(head, pages)
+        predictor = self.predictor(name, terms, certain_at_top=certain_at_top, at_clicks=at_clicks)
+        chance = score(predictor, pages)
         if not certain_at_top:
             return chance
         if "below_top" not in pages.memo:

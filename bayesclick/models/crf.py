@@ -11,7 +11,7 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
@@ -42,7 +42,7 @@ _RATES = -1.0, 2.0  # a noisy estimate of a rate may stray outside 0 to 1; a per
 
 @dataclass(frozen=True)
 class _TopMatrix(Matrix):
-    def levels(self, rows: Rows) -> np.ndarray:
+    def levels(self, rows: EncodedLog) -> np.ndarray:
         return np.arange(len(self.cells(min(rows.longest, COUPLED_PLACES))[0]))
 
 
@@ -194,14 +194,14 @@ class CRF(Model):
     def no_outcome(self) -> str:
         return f"The log has no column {self.target!r}. Add it, or name another with target=."
 
-    def measures_rates(self, rows: Rows) -> bool:
+    def measures_rates(self, rows: EncodedLog) -> bool:
         return self.target != "click"
 
-    def baseline(self, rows: Rows) -> np.ndarray | None:
+    def baseline(self, rows: EncodedLog) -> np.ndarray | None:
         base = rows.columns[_BASE]
         return None if self.base is None else expit(base) if self.target == "click" else base
 
-    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
         encoder, rows = encoder.encode(log, tuple(self.features))
         rows = rows.adding(**{_BASE: self._base(log)})
         if self.kind == "similarity":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bayesclick.data.arrays import page_hashes, ranges
-from bayesclick.data.encoded import Rows, concatenate
+from bayesclick.data.encoded import EncodedLog, concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError
 from bayesclick.results.posterior import Posterior
@@ -42,9 +42,9 @@ def was_fitted_on(post: Posterior, log: ClickLog) -> bool:
     return bool((elsewhere >= 0).all() and (elsewhere[0] == 0).sum() >= _TELLING_PAIRS)
 
 
-def _fingerprints(rows: Rows, names: list[str]) -> np.ndarray:
-    lasting = rows.lasting()
-    return page_hashes((lasting[name] for name in names), rows.starts)
+def _fingerprints(rows: EncodedLog, names: list[str]) -> np.ndarray:
+    global_codes = rows.global_codes()
+    return page_hashes((global_codes[name] for name in names), rows.starts)
 
 
 def cross_fitted(post: Posterior, log: ClickLog, seed: int) -> np.ndarray:

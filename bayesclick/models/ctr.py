@@ -14,7 +14,7 @@ import numpy as np
 from torch import Generator, Tensor, nn
 
 from bayesclick.data.columns import find, listed, plain
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.readers.flat import cell_logs, feature_name, given_name
@@ -22,9 +22,9 @@ from bayesclick.distributions.outcomes import Logistic
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.components.network import Network
 from bayesclick.inference.components.out_of_fold import PairNetwork
-from bayesclick.inference.components.trainer import Recipe
+from bayesclick.inference.components.trainer import TrainingConfig
 from bayesclick.inference.primitives import observe
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import BIAS, Term
 from bayesclick.models.base import Model, names
 from bayesclick.nn import BACKBONES, CL4CTR
@@ -142,9 +142,9 @@ class CTR(Model):
             )
         return PairNetwork("backbone", fields=fields, recipe=self._recipe())
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self) -> TrainingConfig:
         name = _OWN if callable(self.backbone) else self.backbone
-        return Recipe(
+        return TrainingConfig(
             self._build,
             own=name == _OWN,
             contrastive=self.contrastive,
@@ -177,7 +177,7 @@ class CTR(Model):
         logs = self.chunks(log)
         if (first := next(logs, None)) is None:
             raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
-        start = Posterior(Fit.start(replace(self, fields=self.fields or _fields_of(first))))
+        start = Posterior(FitState.start(replace(self, fields=self.fields or _fields_of(first))))
         return start.update(chain([first], logs), valid=valid, **options)
 
     @property
@@ -191,7 +191,7 @@ class CTR(Model):
         roles = {"click": "click"}
         return cell_logs(source, roles, self.categorical, self.numeric, self.fields or None)
 
-    def usable(self, rows: Rows) -> tuple[Rows, dict[str, int]]:
+    def usable(self, rows: EncodedLog) -> tuple[EncodedLog, dict[str, int]]:
         if self.negative_rate == 1:
             return rows, {}
         odds = np.full(len(rows), -math.log(self.negative_rate), np.float32)

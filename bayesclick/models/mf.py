@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from bayesclick.data.columns import RowError, find
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
@@ -127,7 +127,7 @@ class MF(Model):
             return tuple(f" cut {i}" for i in range(1, len(self.position_rates)))
         return () if self.likelihood == "binomial" else (" centre", " spread")
 
-    def _fixed(self, rows: Rows) -> np.ndarray:
+    def _fixed(self, rows: EncodedLog) -> np.ndarray:
         return np.array([rows.columns[name][0] for name in self.columns], float)
 
     @property
@@ -141,14 +141,14 @@ class MF(Model):
         clicks = {"click": "click"} if self.likelihood in (None, "binomial") else {}
         return cell_logs(source, {"query": self.keyword, "doc": self.ad} | clicks)
 
-    def measures_rates(self, rows: Rows) -> bool:
+    def measures_rates(self, rows: EncodedLog) -> bool:
         return self.likelihood != "binomial" or "count" in rows.columns
 
     @property
     def gaussian(self) -> bool:
         return self.likelihood in (None, "gaussian")
 
-    def noisy_scores(self, rows: Rows) -> np.ndarray | None:
+    def noisy_scores(self, rows: EncodedLog) -> np.ndarray | None:
         """Each outcome on the score's scale; for a position, the mean between its cuts."""
         outcome, fixed = rows.columns["click"], self._fixed(rows)
         if self.likelihood == "ordinal":
@@ -157,7 +157,7 @@ class MF(Model):
             return means[outcome.astype(int) - 1]
         return None if self.likelihood == "binomial" else (outcome - fixed[0]) / fixed[1]
 
-    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
         encoder, rows = encoder.encode(log, tuple(self.features))
         if self.likelihood == "binomial":
             counts = _counts(log)  # without them, each row is one impression

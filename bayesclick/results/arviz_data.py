@@ -10,18 +10,18 @@ import torch
 from scipy import sparse
 from scipy.special import ndtr
 
-from bayesclick.data.encoded import Rows, docs_of, queries_of
+from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import whole_number
-from bayesclick.inference.guide.marginals import Belief
-from bayesclick.inference.guide.predictive import Scene
+from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import Feature, Matrix, Vector
 from bayesclick.results import arviz_compat, pair_tables, shared_tables
 from bayesclick.results.draws import groups, pair_values
 from bayesclick.results.evaluate.page_scores import log_likelihood
-from bayesclick.results.prediction import distributions, scene_of
+from bayesclick.results.prediction import distributions, predictive_of
 from bayesclick.results.simulate.simulation import generator_from
 
 if TYPE_CHECKING:
@@ -65,19 +65,19 @@ def to_arviz(
     keys = layout.choose_pairs(query, whole_number("max_pairs", max_pairs, 1))
     layout.list_shared()
     if log is None:
-        scene, belief = None, Belief(fit.guide, fit.guide.pairs_near(keys))
+        predictive, marginals = None, Marginals(fit.guide, fit.guide.pairs_near(keys))
     else:
         log, pages = inputs.sample(
             fit.model, log, whole_number("max_results", max_results, 1), seed
         )
         layout.list_pages(log, pages)
-        scene = _scene_with(fit, log, keys)
-        belief = scene.belief
+        predictive = _scene_with(fit, log, keys)
+        marginals = predictive.marginals
 
     parts = []
-    for _, count, key in groups(belief, draws, seed):
-        parts.append({"posterior": layout.posterior(belief, keys, count, key)})
-        parts[-1] |= {} if scene is None else _of_pages(fit, scene, count, key)
+    for _, count, key in groups(marginals, draws, seed):
+        parts.append({"posterior": layout.posterior(marginals, keys, count, key)})
+        parts[-1] |= {} if predictive is None else _of_pages(fit, predictive, count, key)
     data = {
         group: {
             name: (("chain", "draw", *dims), _chained([x[group][name][1] for x in parts], chains))
@@ -85,8 +85,8 @@ def to_arviz(
         }
         for group, variables in parts[0].items()
     }
-    if scene is not None:
-        data["observed_data"] = _outcomes(scene.rows.columns["click"], scene.rows)
+    if predictive is not None:
+        data["observed_data"] = _outcomes(predictive.rows.columns["click"], predictive.rows)
     if layout.ids:
         data["constant_data"] = layout.ids
     if layout.cuts:
@@ -101,21 +101,25 @@ def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
     return values.reshape(chains, -1, *values.shape[1:])
 
 
-def _scene_with(fit: Fit, log: ClickLog, keys: np.ndarray) -> Scene:
+def _scene_with(fit: FitState, log: ClickLog, keys: np.ndarray) -> PosteriorPredictive:
     """The log's scene, knowing of some more pairs, so that one draw serves both."""
-    scene = scene_of(fit, log, logged=True)
-    pairs = fit.guide.pairs_near(keys).overridden_by(scene.belief.pairs)
-    scene.belief = Belief(scene.guide, pairs, scene.guide.usual_ranks.reliability)
-    scene.places = np.searchsorted(pairs.keys, scene.rows.keys)
-    return scene
+    predictive = predictive_of(fit, log, logged=True)
+    pairs = fit.guide.pairs_near(keys).overridden_by(predictive.marginals.pairs)
+    predictive.marginals = Marginals(
+        predictive.guide, pairs, predictive.guide.usual_ranks.reliability
+    )
+    predictive.places = np.searchsorted(pairs.keys, predictive.rows.keys)
+    return predictive
 
 
-def _of_pages(fit: Fit, scene: Scene, count: int, key: list[int]) -> dict[str, Any]:
-    rows, rng = scene.rows, np.random.default_rng(key)
-    answer, generator = scene.draws(count, rng), generator_from(rng)
+def _of_pages(
+    fit: FitState, predictive: PosteriorPredictive, count: int, key: list[int]
+) -> dict[str, Any]:
+    rows, rng = predictive.rows, np.random.default_rng(key)
+    answer, generator = predictive.draws(count, rng), generator_from(rng)
     likelihood = np.empty((count, len(rows)))
     replicas = np.empty((count, rows.starts[-1]), rows.columns["click"].dtype)
-    for pages, clicks in distributions(fit, scene, answer, torch.float32, count):
+    for pages, clicks in distributions(fit, predictive, answer, torch.float32, count):
         likelihood[:, pages.which] = log_likelihood(clicks, pages)[0].numpy()
         pages.unpad(clicks.visit(generator=generator).clicked, replicas)
     return {
@@ -124,7 +128,7 @@ def _of_pages(fit: Fit, scene: Scene, count: int, key: list[int]) -> dict[str, A
     }
 
 
-def _outcomes(clicks: np.ndarray, rows: Rows) -> dict[str, Any]:
+def _outcomes(clicks: np.ndarray, rows: EncodedLog) -> dict[str, Any]:
     if clicks.dtype != bool:
         return {"clicks": (("result",), clicks)}
     totals = np.add.reduceat(clicks, rows.starts[:-1], -1, np.int16)
@@ -155,7 +159,7 @@ class _Layout:
         What was kept, wherever that is not everything.
     """
 
-    fit: Fit
+    fit: FitState
     labels: dict[str, np.ndarray] = field(default_factory=dict)
     ids: dict[str, Any] = field(default_factory=dict)
     shared: dict[str, tuple[tuple[str, ...], sparse.csr_array, bool]] = field(default_factory=dict)
@@ -166,7 +170,7 @@ class _Layout:
 
     def choose_pairs(self, query: object, most: int) -> np.ndarray:
         guide, ids = self.fit.guide, self.fit.encoder.ids
-        if not any(head.local for head in guide.heads):
+        if not any(predictor.local for predictor in guide.predictors):
             return np.zeros(0, np.int64)
         pairs = guide.all_pairs() if query is None else pair_tables.pairs_of(self.fit, query)
         keys = np.sort(pairs.keys[np.argsort(-pairs.counts[0], kind="stable")[:most]])
@@ -179,23 +183,27 @@ class _Layout:
 
     def list_shared(self) -> None:
         names, designs = [], []
-        for head in self.fit.guide.heads:
-            listed = any(isinstance(term, Feature | Matrix | Vector) for term in head.direct_terms)
-            if listed or (head.part_terms and not head.local):
-                for term, values, design in shared_tables.effects(self.fit, head):
+        for predictor in self.fit.guide.predictors:
+            listed = any(
+                isinstance(term, Feature | Matrix | Vector) for term in predictor.direct_terms
+            )
+            if listed or (predictor.component_terms and not predictor.local):
+                for term, values, design in shared_tables.effects(self.fit, predictor):
                     if len(values) > _MOST_WEIGHTS:
-                        self.cuts.append(f"none of {head.table(term)}'s {len(values):,} weights")
+                        self.cuts.append(
+                            f"none of {predictor.table(term)}'s {len(values):,} weights"
+                        )
                         continue
-                    names += [(head.name, term.name, value) for value in values]
+                    names += [(predictor.name, term.name, value) for value in values]
                     designs.append(design)
-            elif not head.local:
-                columns, design = shared_tables.places(self.fit, head)
-                if head.certain_at_top:  # a constant would only puzzle ArviZ's diagnostics
+            elif not predictor.local:
+                columns, design = shared_tables.places(self.fit, predictor)
+                if predictor.certain_at_top:  # a constant would only puzzle ArviZ's diagnostics
                     free = np.flatnonzero(columns["rank"] > 1)
                     columns, design = {k: v[free] for k, v in columns.items()}, design[free]
                 if design.shape[0]:
-                    dims = self._dims(head.name, columns)
-                    self.shared[head.name] = dims, design, head.link == "probit"
+                    dims = self._dims(predictor.name, columns)
+                    self.shared[predictor.name] = dims, design, predictor.link == "probit"
         if names:
             self.labels["weight"] = _labels(*zip(*names, strict=True))
             self.shared["weights"] = ("weight",), sparse.vstack(designs, "csr"), False
@@ -226,15 +234,19 @@ class _Layout:
         )
 
     def posterior(
-        self, belief: Belief, keys: np.ndarray, count: int, key: list[int]
+        self, marginals: Marginals, keys: np.ndarray, count: int, key: list[int]
     ) -> dict[str, Any]:
-        """The same draws as `Scene.draws` makes from this `key`."""
-        shared, totals = belief.draw(count, np.random.default_rng(key))
+        """The same draws as `PosteriorPredictive.draws` makes from this `key`."""
+        shared, totals = marginals.draw(count, np.random.default_rng(key))
         chances = pair_tables.pair_chances(
-            belief, shared, totals, np.searchsorted(belief.pairs.keys, keys)
+            marginals, shared, totals, np.searchsorted(marginals.pairs.keys, keys)
         )
         variables: dict[str, Any] = {}
-        links = {head.name: head.link for head in self.fit.guide.heads if head.local}
+        links = {
+            predictor.name: predictor.link
+            for predictor in self.fit.guide.predictors
+            if predictor.local
+        }
         if names := tuple(x for x in self.fit.model.relevance_from if links.get(x) == "probit"):
             variables["relevance"] = ("pair",), pair_values(self.fit, names, chances)
         for name, values in chances.items():

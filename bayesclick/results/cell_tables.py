@@ -6,25 +6,25 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.errors import DataError
 from bayesclick.inference.primitives import run
-from bayesclick.inference.state import Fit
-from bayesclick.inference.terms import Head
+from bayesclick.inference.state import FitState
+from bayesclick.inference.terms import LinearPredictor
 from bayesclick.results.pair_tables import pair_table
 
 _NODES, _SHARES = np.polynomial.hermite_e.hermegauss(7)
 _SHARES /= _SHARES.sum()
 
 
-def cell_table(fit: Fit, level: float, query: object, candidates: object) -> pd.DataFrame:
+def cell_table(fit: FitState, level: float, query: object, candidates: object) -> pd.DataFrame:
     """`Posterior.relevance` for a model whose rate rises with the score of its one local head."""
     if candidates is not None:
         raise DataError("For cells that the table did not have, use predict or predict_interval.")
-    (head,) = (head for head in fit.guide.heads if head.local)
-    table = pair_table(fit, (head.name,), fit.model.relevance, level, query)
-    if head.link == "probit":
+    (predictor,) = (predictor for predictor in fit.guide.predictors if predictor.local)
+    table = pair_table(fit, (predictor.name,), fit.model.relevance, level, query)
+    if predictor.link == "probit":
         return table
     rates = _rates(fit, table["mean"].to_numpy() + _NODES[:, None] * table["sd"].to_numpy())
     mean = (_SHARES[:, None] * rates).sum(0)
@@ -35,16 +35,18 @@ def cell_table(fit: Fit, level: float, query: object, candidates: object) -> pd.
     return table.assign(mean=mean.clip(0, 1), sd=sd, lower=lower, upper=upper)
 
 
-def _rates(fit: Fit, scores: np.ndarray) -> np.ndarray:
+def _rates(fit: FitState, scores: np.ndarray) -> np.ndarray:
     """The program's mean outcome at [draw, cell] scores, with its constants at their means."""
     guide, count = fit.guide, scores.shape[1]
     assert fit.sample is not None
     fixed = {k: np.broadcast_to(fit.sample.columns[k][0], count) for k in fit.model.columns}
 
-    def answer(head: Head, _: Pages) -> Any:
-        if head.local:
+    def answer(predictor: LinearPredictor, _: Pages) -> Any:
+        if predictor.local:
             return torch.tensor(scores)[..., None]
-        return torch.tensor(guide.mean[guide.weights.members(head.table(head.terms[0]))])[None]
+        return torch.tensor(guide.mean[guide.weights.members(predictor.table(predictor.terms[0]))])[
+            None
+        ]
 
-    pages = Pages(Rows(np.arange(count + 1), fixed, {}), np.arange(count), torch.float64)
+    pages = Pages(EncodedLog(np.arange(count + 1), fixed, {}), np.arange(count), torch.float64)
     return run(fit.model, pages, answer)["clicks"].distribution.mean[..., 0].numpy()

@@ -10,15 +10,15 @@ import pandas as pd
 import torch
 
 from bayesclick.data.arrays import page_hashes, run_starts
-from bayesclick.data.encoded import Rows, concatenate, docs_of, pair_keys, queries_of
+from bayesclick.data.encoded import EncodedLog, concatenate, docs_of, pair_keys, queries_of
 from bayesclick.data.encoder import last_values
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference.guide.predictive import Scene
+from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.results import pair_tables, propensities, summaries
-from bayesclick.results.draws import available, belief_about, groups, pair_scores, pair_values
+from bayesclick.results.draws import available, groups, marginals_of, pair_scores, pair_values
 from bayesclick.results.prediction import distributions
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _share_won(margins: np.ndarray) -> float:
     return float((np.sign(margins) + 1).mean() / 2)
 
 
-def _codes(fit: Fit, name: str, ids: list[object]) -> np.ndarray:
+def _codes(fit: FitState, name: str, ids: list[object]) -> np.ndarray:
     if any(pd.api.types.is_list_like(x) or pd.isna(x) for x in ids):
         raise DataError(f"Give one id for each {name}, not {ids}.")
     encoded = as_ids(pd.Series(ids, dtype=object)).dictionary_encode()
@@ -70,14 +70,19 @@ def _codes(fit: Fit, name: str, ids: list[object]) -> np.ndarray:
 
 
 def _draws(
-    fit: Fit, keys: np.ndarray, traits: Traits, names: tuple[str, ...], draws: int, seed: int
+    fit: FitState,
+    keys: np.ndarray,
+    pair_features: Traits,
+    names: tuple[str, ...],
+    draws: int,
+    seed: int,
 ) -> np.ndarray:
     """[draw, key]: of relevance, or of one chance."""
-    belief, values = belief_about(fit, keys, traits), np.empty((draws, len(keys)))
-    places = np.searchsorted(belief.pairs.keys, keys)
-    for which, count, key in groups(belief, draws, seed):
-        drawn = belief.draw(count, np.random.default_rng(key))
-        values[which] = pair_values(fit, names, pair_tables.pair_chances(belief, *drawn, places))
+    marginals, values = marginals_of(fit, keys, pair_features), np.empty((draws, len(keys)))
+    places = np.searchsorted(marginals.pairs.keys, keys)
+    for which, count, key in groups(marginals, draws, seed):
+        drawn = marginals.draw(count, np.random.default_rng(key))
+        values[which] = pair_values(fit, names, pair_tables.pair_chances(marginals, *drawn, places))
     return values
 
 
@@ -122,12 +127,15 @@ def rank(
         rows, table = _known_pairs(fit, query)
     else:
         log = inputs.whole(fit.model, log).take(slice(None))  # its table is now in sorted order
-        traits = tuple(name for name in fit.guide.trait_names if name in log.features)
-        rows, table = fit.encoder.encode(log, traits)[1], log.to_pandas()
+        pair_features = tuple(name for name in fit.guide.pair_feature_names if name in log.features)
+        rows, table = fit.encoder.encode(log, pair_features)[1], log.to_pandas()
     if by == "thompson":
         score = _thompson(fit, rows, names, whole_number("seed", seed, 0))
     else:
-        parts = [_summary(fit, keys, traits, names, level)[by] for _, keys, traits in _blocks(rows)]
+        parts = [
+            _summary(fit, keys, pair_features, names, level)[by]
+            for _, keys, pair_features in _blocks(rows)
+        ]
         score = np.concatenate(parts)[rows.columns["pair"]]
     order = np.lexsort((-score, inputs.page_of_rows(rows)))
     moved = table.drop(columns=["click", "satisfied"], errors="ignore").take(order)
@@ -141,7 +149,7 @@ def rank(
     return table.groupby("page").head(whole_number("top", top, 1)).reset_index(drop=True)
 
 
-def _known_pairs(fit: Fit, query: object) -> tuple[Rows, pd.DataFrame]:
+def _known_pairs(fit: FitState, query: object) -> tuple[EncodedLog, pd.DataFrame]:
     """A page for each query, as rows and as a table."""
     keys = (fit.guide.all_pairs() if query is None else pair_tables.pairs_of(fit, query)).keys
     starts, pair = np.r_[run_starts(queries_of(keys)), len(keys)], np.arange(len(keys))
@@ -152,37 +160,46 @@ def _known_pairs(fit: Fit, query: object) -> tuple[Rows, pd.DataFrame]:
         "doc": fit.encoder.ids("doc", docs_of(keys)),
         "rank": pair - starts[page] + 1,
     }
-    return Rows.of_pairs(starts, {"pair": pair}, {"pair": keys}), pd.DataFrame(table)
+    return EncodedLog.of_pairs(starts, {"pair": pair}, {"pair": keys}), pd.DataFrame(table)
 
 
-def _blocks(rows: Rows) -> Iterator[tuple[slice, np.ndarray, Traits]]:
+def _blocks(rows: EncodedLog) -> Iterator[tuple[slice, np.ndarray, Traits]]:
     """Runs of whole queries among the rows' pairs, with their keys and features."""
     starts = run_starts(queries_of(rows.keys))
     bounds = np.r_[starts[run_starts(starts // _BLOCK_PAIRS)], len(rows.keys)]
-    traits = last_values(rows, tuple(rows.columns.keys() - {"pair", "rank", "click", "satisfied"}))
+    pair_features = last_values(
+        rows, tuple(rows.columns.keys() - {"pair", "rank", "click", "satisfied"})
+    )
     for block in map(slice, bounds[:-1], bounds[1:]):
-        yield block, rows.keys[block], {name: values[block] for name, values in traits.items()}
+        yield (
+            block,
+            rows.keys[block],
+            {name: values[block] for name, values in pair_features.items()},
+        )
 
 
 def _summary(
-    fit: Fit, keys: np.ndarray, traits: Traits, names: tuple[str, ...], level: float
+    fit: FitState, keys: np.ndarray, pair_features: Traits, names: tuple[str, ...], level: float
 ) -> summaries.Summary:
-    belief, heads = belief_about(fit, keys, traits), [fit.guide.head(name) for name in names]
-    summary = pair_tables.summary_of(belief, heads, fit.model.relevance, level)
-    return {name: x[np.searchsorted(belief.pairs.keys, keys)] for name, x in summary.items()}
+    marginals, predictors = (
+        marginals_of(fit, keys, pair_features),
+        [fit.guide.predictor(name) for name in names],
+    )
+    summary = pair_tables.summary_of(marginals, predictors, fit.model.relevance, level)
+    return {name: x[np.searchsorted(marginals.pairs.keys, keys)] for name, x in summary.items()}
 
 
-def _thompson(fit: Fit, rows: Rows, names: tuple[str, ...], seed: int) -> np.ndarray:
+def _thompson(fit: FitState, rows: EncodedLog, names: tuple[str, ...], seed: int) -> np.ndarray:
     """A score a row. The n-th page of a query takes the n-th draw."""
     pair, rng = rows.columns["pair"], np.random.default_rng(seed)
     queries = pd.Series(rows.column("query", rows.starts[:-1]))
     turn = np.repeat(queries.groupby(queries).cumcount().to_numpy(), np.diff(rows.starts))
     order, score = np.argsort(pair), np.empty(len(pair))
     ordered = pair[order]
-    for block, keys, traits in _blocks(rows):
+    for block, keys, pair_features in _blocks(rows):
         inside = order[slice(*np.searchsorted(ordered, [block.start, block.stop]))]
         count = available(fit.guide, int(np.clip(turn[inside].max() + 1, 2, _THOMPSON_DRAWS)))
-        values = _draws(fit, keys, traits, names, count, int(rng.integers(2**62)))
+        values = _draws(fit, keys, pair_features, names, count, int(rng.integers(2**62)))
         if count == fit.guide.draws:  # all of NUTS's come in order, whatever the seed
             rng.shuffle(values)
         score[inside] = values[turn[inside] % count, pair[inside] - block.start]
@@ -226,11 +243,14 @@ def expected_clicks(
     both, kinds = _distinct_pages(both)
     sides = np.split(kinds, [len(proposed)])
     shares = np.stack([np.bincount(x, minlength=len(both)) / len(x) for x in sides], 1)
-    scene, draws = Scene(fit.guide, both, logged=False), available(fit.guide, draws)
+    predictive, draws = (
+        PosteriorPredictive(fit.guide, both, logged=False),
+        available(fit.guide, draws),
+    )
     totals = np.zeros((draws, 2))
-    for which, count, key in groups(scene.belief, draws, seed):
-        answer = scene.draws(count, np.random.default_rng(key))
-        for pages, clicks in distributions(fit, scene, answer, torch.float32, count):
+    for which, count, key in groups(predictive.marginals, draws, seed):
+        answer = predictive.draws(count, np.random.default_rng(key))
+        for pages, clicks in distributions(fit, predictive, answer, torch.float32, count):
             each = (clicks.mean * pages.shown).sum(-1).numpy()
             totals[which] += np.einsum("...p,ps->...s", each, shares[pages.which])
     gain = totals[:, 0] - totals[:, 1]
@@ -243,14 +263,14 @@ def expected_clicks(
     return pd.DataFrame(table, pd.Index(["proposed", "logged", "difference"], name="ranking"))
 
 
-def _distinct_pages(rows: Rows) -> tuple[Rows, np.ndarray]:
+def _distinct_pages(rows: EncodedLog) -> tuple[EncodedLog, np.ndarray]:
     """One page of each kind, and each page's kind. A busy query shows the same list many times."""
     hashes = page_hashes(rows.columns.values(), rows.starts)
     _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     return rows.take(firsts), kinds
 
 
-def _in_usual_order(fit: Fit, rows: Rows) -> Rows:
+def _in_usual_order(fit: FitState, rows: EncodedLog) -> EncodedLog:
     pairs = fit.guide.pairs_near(rows.keys)
     usual = pairs.usual_rank(np.inf)[np.searchsorted(pairs.keys, rows.keys)]
     order = np.lexsort((usual[rows.columns["pair"]], inputs.page_of_rows(rows)))

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.marginals import Belief
-from bayesclick.inference.state import Fit
+from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.state import FitState
 
 NUMBERS_AT_ONCE = 8_000_000
 
@@ -19,25 +19,25 @@ def available(guide: Guide, draws: int) -> int:
     return min(whole_number("draws", draws, 2), guide.draws or draws)
 
 
-def groups(belief: Belief, draws: int, seed: int) -> Iterator[tuple[slice, int, list[int]]]:
+def groups(marginals: Marginals, draws: int, seed: int) -> Iterator[tuple[slice, int, list[int]]]:
     """Runs of draws that are small enough to make at once: their places, count and seed."""
-    size = max(NUMBERS_AT_ONCE // (len(belief.pairs) + len(belief.guide.weights)), 1)
-    size = draws if belief.guide.chains else size
+    size = max(NUMBERS_AT_ONCE // (len(marginals.pairs) + len(marginals.guide.weights)), 1)
+    size = draws if marginals.guide.chains else size
     for start in range(0, draws, size):
         count = min(size, draws - start)
         yield slice(start, start + count), count, [whole_number("seed", seed, 0), start]
 
 
-def page_blocks(rows: Rows, draws: int) -> list[np.ndarray]:
+def page_blocks(rows: EncodedLog, draws: int) -> list[np.ndarray]:
     """The pages in order of query, in blocks few enough to hold `draws` draws of each result."""
     by_query = np.argsort(rows.columns["pair"][rows.starts[:-1]])
     count = min(-(-int(rows.starts[-1]) * draws // NUMBERS_AT_ONCE), len(rows))
     return np.array_split(by_query, count)
 
 
-def pair_scores(fit: Fit, of: str) -> tuple[str, ...]:
+def pair_scores(fit: FitState, of: str) -> tuple[str, ...]:
     """The local heads behind `of`, which is "relevance" or the name of one."""
-    local = [head.name for head in fit.guide.heads if head.local]
+    local = [predictor.name for predictor in fit.guide.predictors if predictor.local]
     names = fit.model.relevance_from if of == "relevance" else fit.model.groups.get(of, (of,))
     if not local:
         raise DataError(f"{fit.model!r} has no relevance for each query and document.")
@@ -48,23 +48,25 @@ def pair_scores(fit: Fit, of: str) -> tuple[str, ...]:
     return found
 
 
-def belief_about(fit: Fit, keys: np.ndarray, given: Mapping[str, np.ndarray]) -> Belief:
+def marginals_of(fit: FitState, keys: np.ndarray, given: Mapping[str, np.ndarray]) -> Marginals:
     """Over the queries of these sorted pair keys.
 
     A pair never shown has the features `given` for each key; its others are unknown.
     """
     pairs = fit.guide.pairs_near(keys)
-    unseen, traits = pairs.counts[0] == 0, {}
-    for name, values in pairs.traits.items():
+    unseen, pair_features = pairs.counts[0] == 0, {}
+    for name, values in pairs.pair_features.items():
         known = fit.encoder.vocabularies.get(name)
         new = np.full(len(pairs), np.nan) if known is None else len(known) + unseen.cumsum() - 1
         if name in given:
             new[np.searchsorted(pairs.keys, keys)] = given[name]
-        traits[name] = np.where(unseen, new, values).astype(values.dtype)
-    pairs = replace(pairs, traits=traits)
-    return Belief(fit.guide.reaching(pairs.rows), pairs)
+        pair_features[name] = np.where(unseen, new, values).astype(values.dtype)
+    pairs = replace(pairs, pair_features=pair_features)
+    return Marginals(fit.guide.reaching(pairs.rows), pairs)
 
 
-def pair_values(fit: Fit, names: tuple[str, ...], chances: Mapping[str, np.ndarray]) -> np.ndarray:
+def pair_values(
+    fit: FitState, names: tuple[str, ...], chances: Mapping[str, np.ndarray]
+) -> np.ndarray:
     """Relevance, or the one chance that `names` holds."""
     return fit.model.relevance({name: chances[name] for name in names})

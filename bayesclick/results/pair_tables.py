@@ -13,17 +13,17 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import blocks
-from bayesclick.inference.guide.marginals import Belief
-from bayesclick.inference.guide.sites import Pairs
-from bayesclick.inference.state import Fit
-from bayesclick.inference.terms import Feature, Head
+from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.sites import PairSites
+from bayesclick.inference.state import FitState
+from bayesclick.inference.terms import Feature, LinearPredictor
 from bayesclick.results import summaries
 
 _BLOCK = 16_384
 
 
 def pair_table(
-    fit: Fit,
+    fit: FitState,
     names: tuple[str, ...],
     combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
     level: float,
@@ -35,16 +35,23 @@ def pair_table(
     if candidates is None:
         pairs = guide.all_pairs() if queries is None else pairs_of(fit, queries)
     else:
-        parts_read = {name for head in guide.heads for t in head.part_terms for name in t.reads}
-        encoder, rows = encoder.encode(candidates, tuple(guide.trait_names))
+        parts_read = {
+            name
+            for predictor in guide.predictors
+            for t in predictor.component_terms
+            for name in t.reads
+        }
+        encoder, rows = encoder.encode(candidates, tuple(guide.pair_feature_names))
         pairs, wanted = guide.pairs_near(rows.keys), rows.keys
-        pairs = pairs.described_by(rows, parts_read & {*guide.trait_names}, unseen_only=True)
-        pairs = pairs.described_by(rows, {*guide.trait_names} - parts_read, unseen_only=False)
+        pairs = pairs.described_by(rows, parts_read & {*guide.pair_feature_names}, unseen_only=True)
+        pairs = pairs.described_by(
+            rows, {*guide.pair_feature_names} - parts_read, unseen_only=False
+        )
         guide = guide.reaching(pairs.rows)
-    heads, parts = [guide.head(name) for name in names], []
+    predictors, parts = [guide.predictor(name) for name in names], []
     for block in blocks(pairs, _BLOCK):
-        belief = Belief(guide, block)
-        summary = summary_of(belief, heads, combine, level)
+        marginals = Marginals(guide, block)
+        summary = summary_of(marginals, predictors, combine, level)
         order = np.lexsort((-summary["mean"], queries_of(block.keys)))
         order = order if wanted is None else order[np.isin(block.keys[order], wanted)]
         impressions, clicks = block.counts[:2].round().astype(np.int64)
@@ -57,22 +64,22 @@ def pair_table(
 
 
 def summary_of(
-    belief: Belief,
-    heads: list[Head],
+    marginals: Marginals,
+    predictors: list[LinearPredictor],
     combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
     level: float,
 ) -> summaries.Summary:
-    if belief.guide.samples is not None:
-        drawn = belief.draw(belief.guide.draws, np.random.default_rng(0))
-        chances = pair_chances(belief, *drawn, np.arange(len(belief.pairs)))
-        return summaries.of_draws(combine({h.name: chances[h.name] for h in heads}), level)
-    scores = {head.name: _moments(belief, head) for head in heads}
-    if len(heads) > 1:
+    if marginals.guide.samples is not None:
+        drawn = marginals.draw(marginals.guide.draws, np.random.default_rng(0))
+        chances = pair_chances(marginals, *drawn, np.arange(len(marginals.pairs)))
+        return summaries.of_draws(combine({h.name: chances[h.name] for h in predictors}), level)
+    scores = {predictor.name: _moments(marginals, predictor) for predictor in predictors}
+    if len(predictors) > 1:
         return summaries.of_function(combine, scores, level)
-    return summaries.of_link(heads[0].link, *scores[heads[0].name], level)
+    return summaries.of_link(predictors[0].link, *scores[predictors[0].name], level)
 
 
-def pairs_of(fit: Fit, queries: object) -> Pairs:
+def pairs_of(fit: FitState, queries: object) -> PairSites:
     asked = pd.Series(queries if pd.api.types.is_list_like(queries) else [queries], dtype=object)
     ids, known = as_ids(asked).unique(), fit.encoder.vocabularies["query"]
     codes = known.extend(ids)[1]
@@ -93,33 +100,35 @@ class AtTop(NamedTuple):
     flatten: float  # users differ, which pulls their average chance towards a half
 
 
-def at_top(belief: Belief, head: Head) -> AtTop:
-    guide, pairs = belief.guide, belief.pairs
-    of_user = [t for t in head.direct_terms if isinstance(t, Feature) and t.of_user]
+def at_top(marginals: Marginals, predictor: LinearPredictor) -> AtTop:
+    guide, pairs = marginals.guide, marginals.pairs
+    of_user = [t for t in predictor.direct_terms if isinstance(t, Feature) and t.of_user]
     rows = pairs.rows
-    others = [term for term in head.direct_terms if term not in of_user]
+    others = [term for term in predictor.direct_terms if term not in of_user]
     user, spread = np.zeros(len(guide.weights)), 0.0
     for term in of_user:
-        members = guide.weights.members(head.table(term))
+        members = guide.weights.members(predictor.table(term))
         user[members], square = guide.exposure[:, members] / guide.exposed
         spread += square @ guide.mean[members] ** 2 - (user[members] @ guide.mean[members]) ** 2
-    design = guide.weights.design(head, others, rows, rows.column, len(pairs))
+    design = guide.weights.design(predictor, others, rows, rows.column, len(pairs))
     return AtTop(design, user, (1 + max(spread, 0)) ** -0.5)
 
 
-def _moments(belief: Belief, head: Head) -> summaries.Moments:
-    design, user, flatten = at_top(belief, head)
-    mean, variance = belief.marginal(belief.unknowns.local_heads.index(head), design, user)
+def _moments(marginals: Marginals, predictor: LinearPredictor) -> summaries.Moments:
+    design, user, flatten = at_top(marginals, predictor)
+    mean, variance = marginals.marginal(
+        marginals.variables.local_predictors.index(predictor), design, user
+    )
     return mean * flatten, variance * flatten**2
 
 
 def pair_chances(
-    belief: Belief, shared: np.ndarray, totals: list[np.ndarray], places: np.ndarray
+    marginals: Marginals, shared: np.ndarray, totals: list[np.ndarray], places: np.ndarray
 ) -> Mapping[str, np.ndarray]:
     """[draw, place] for each local head: its chance at rank 1, as `Posterior.estimates` has it."""
     chances = {}
-    for head, total in zip(belief.unknowns.local_heads, totals, strict=True):
-        design, user, flatten = at_top(belief, head)
+    for predictor, total in zip(marginals.variables.local_predictors, totals, strict=True):
+        design, user, flatten = at_top(marginals, predictor)
         scores = total[:, places] + (design[places] @ shared.T).T + (shared @ user)[:, None]
-        chances[head.name] = ndtr(scores * flatten) if head.link == "probit" else scores
+        chances[predictor.name] = ndtr(scores * flatten) if predictor.link == "probit" else scores
     return chances

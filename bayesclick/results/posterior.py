@@ -14,7 +14,7 @@ from bayesclick.inference.components.network import FittedNetwork
 from bayesclick.inference.components.out_of_fold import CrossFitted
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.inputs import joined
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.inference.train import train
 from bayesclick.results import (
     arviz_data,
@@ -48,7 +48,7 @@ class Posterior:
     >>> post.score(test)["log_likelihood"]
     """
 
-    state: Fit
+    state: FitState
 
     @property
     def model(self) -> Program:
@@ -87,9 +87,9 @@ class Posterior:
                 f"NUTS has not mixed well (R-hat {nuts['r_hat']:.2f}, {nuts['divergences']} "
                 "divergences). Raise warmup= and draws=."
             )
-        if any(isinstance(part, FittedNetwork) for part in self.state.guide.parts.values()):
+        if any(isinstance(part, FittedNetwork) for part in self.state.guide.components.values()):
             notes.append("The backbone's weights are point estimates: no interval covers them.")
-        if any(isinstance(part, CrossFitted) for part in self.state.guide.parts.values()):
+        if any(isinstance(part, CrossFitted) for part in self.state.guide.components.values()):
             notes.append(
                 "The backbone's weights are point estimates. Each pair's interval includes their "
                 "error, as measured on held-out pairs."
@@ -101,7 +101,7 @@ class Posterior:
     @property
     def _has_cells(self) -> bool:
         """Whether pairs are the cells of a matrix, whose relevance is their predicted rate."""
-        return self.model.coupling == "rows" and any(h.local for h in self.state.guide.heads)
+        return self.model.coupling == "rows" and any(h.local for h in self.state.guide.predictors)
 
     def relevance(
         self, level: float = 0.9, *, query: object = None, candidates: Any = None
@@ -122,7 +122,9 @@ class Posterior:
         if self._has_cells:
             return cell_table(self.state, level, query, candidates)
         fitted = {
-            head.name for head in self.state.guide.heads if head.local and head.link == "probit"
+            predictor.name
+            for predictor in self.state.guide.predictors
+            if predictor.local and predictor.link == "probit"
         }
         names = tuple(name for name in self.model.relevance_from if name in fitted)
         if not names:
@@ -140,7 +142,7 @@ class Posterior:
         A chance of a pair has `relevance`'s columns. Others have `rank` and `last_click`, as far as
         they depend on them. A name that stands for several chances adds a `parameter` column.
         """
-        heads = {head.name: head for head in self.state.guide.heads}
+        predictors = {predictor.name: predictor for predictor in self.state.guide.predictors}
         groups, fixed = self.model.groups, getattr(self.model, "fixed", {})
         if name in groups and len(groups[name]) == 1:
             return self.estimates(groups[name][0], level)
@@ -152,13 +154,13 @@ class Posterior:
             return shared_tables.fixed_table(fixed[name])
         if self._has_cells and (name,) == self.model.relevance_from:
             return self.relevance(level)
-        if name not in heads:
-            names = sorted({*heads, *groups, *fixed})
+        if name not in predictors:
+            names = sorted({*predictors, *groups, *fixed})
             raise DataError(f"{type(self.model).__name__} has no {name!r}. It has {names}.")
-        if heads[name].local:
+        if predictors[name].local:
             return pair_table(self.state, (name,), self.model.relevance, level)
-        table = shared_tables.head_table(self.state, heads[name], level)
-        if heads[name].certain_at_top and "last_click" not in table:
+        table = shared_tables.predictor_table(self.state, predictors[name], level)
+        if predictors[name].certain_at_top and "last_click" not in table:
             return propensities.widened(self.state, table, level)
         return table
 
@@ -184,9 +186,11 @@ class Posterior:
         """
         if not self.model.of_pages:
             raise DataError(f"{type(self.model).__name__} does not model examination. Use PBM.")
-        for head in self.state.guide.heads:
-            if head.certain_at_top and all(term.reads in ((), ("rank",)) for term in head.terms):
-                return self.estimates(head.name, level)
+        for predictor in self.state.guide.predictors:
+            if predictor.certain_at_top and all(
+                term.reads in ((), ("rank",)) for term in predictor.terms
+            ):
+                return self.estimates(predictor.name, level)
         table = propensities.averaged_over_pages(self.state, level)
         return (
             table

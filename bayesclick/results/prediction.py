@@ -11,67 +11,73 @@ from bayesclick.data.arrays import ranges
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference.guide.predictive import NODE_SHARES, Scene
-from bayesclick.inference.primitives import Answer, run
+from bayesclick.inference.guide.predictive import NODE_SHARES, PosteriorPredictive
+from bayesclick.inference.primitives import Substitution, run
 from bayesclick.inference.program import inputs
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.results import summaries
 from bayesclick.results.draws import available, page_blocks
 
 BATCH_RESULTS = 400_000
 
 
-def scene_of(fit: Fit, log: ClickLog, logged: bool) -> Scene:
+def predictive_of(fit: FitState, log: ClickLog, logged: bool) -> PosteriorPredictive:
     """The posterior's view of a log. Ids never seen get codes that last for this view alone."""
     _, rows = fit.model.encode(fit.encoder, log)
-    return Scene(fit.guide, rows.without("satisfied"), logged)
+    return PosteriorPredictive(fit.guide, rows.without("satisfied"), logged)
 
 
 def distributions(
-    fit: Fit, scene: Scene, answer: Answer, dtype: torch.dtype = torch.float64, draws: int = 1
+    fit: FitState,
+    predictive: PosteriorPredictive,
+    answer: Substitution,
+    dtype: torch.dtype = torch.float64,
+    draws: int = 1,
 ) -> Iterator[tuple[Pages, Any]]:
     """Batches of the scene's pages, each with the distribution of its clicks."""
-    for pages in batches(scene.rows, max(BATCH_RESULTS // draws, 1000), dtype):
+    for pages in batches(predictive.rows, max(BATCH_RESULTS // draws, 1000), dtype):
         yield pages, run(fit.model, pages, answer)["clicks"].distribution
 
 
-def chances(fit: Fit, log: ClickLog, conditional: bool, logged: bool = True) -> np.ndarray:
+def chances(fit: FitState, log: ClickLog, conditional: bool, logged: bool = True) -> np.ndarray:
     """Each result's click chance, in the log's sorted order."""
-    return chances_in(fit, scene_of(fit, log, logged), conditional)
+    return chances_in(fit, predictive_of(fit, log, logged), conditional)
 
 
-def chances_in(fit: Fit, scene: Scene, conditional: bool) -> np.ndarray:
+def chances_in(fit: FitState, predictive: PosteriorPredictive, conditional: bool) -> np.ndarray:
     conditional &= fit.model.of_pages  # no other reads the clicks above
-    if conditional and "click" not in scene.rows.columns:
+    if conditional and "click" not in predictive.rows.columns:
         raise DataError(
             "The log has no click column. Add one, or use predict(..., conditional=False)."
         )
-    result = np.empty(scene.rows.starts[-1])
-    for pages, clicks, shares in predictive(fit, scene):
+    result = np.empty(predictive.rows.starts[-1])
+    for pages, clicks, shares in averaged_distributions(fit, predictive):
         values = clicks.conditional(pages.clicks) if conditional else clicks.mean
         pages.unpad(values if shares is None else torch.tensordot(shares, values, 1), result)
     return result.clip(0, 1, out=result)
 
 
-def predictive(fit: Fit, scene: Scene) -> Iterator[tuple[Pages, Any, torch.Tensor | None]]:
+def averaged_distributions(
+    fit: FitState, predictive: PosteriorPredictive
+) -> Iterator[tuple[Pages, Any, torch.Tensor | None]]:
     """As `distributions`, averaged over the posterior: or to be, along the first dimension."""
     shares = torch.from_numpy(NODE_SHARES) if fit.model.averaged else None
-    answer, draws = (scene.means, 1) if shares is None else (scene.nodes, len(shares))
-    for pages, clicks in distributions(fit, scene, answer, draws=draws):
+    answer, draws = (predictive.means, 1) if shares is None else (predictive.nodes, len(shares))
+    for pages, clicks in distributions(fit, predictive, answer, draws=draws):
         yield pages, clicks, shares
 
 
-def intervals(fit: Fit, source: Any, level: float, draws: int, seed: int) -> pd.DataFrame:
+def intervals(fit: FitState, source: Any, level: float, draws: int, seed: int) -> pd.DataFrame:
     """See `Posterior.predict_interval`."""
     log, rng = inputs.whole(fit.model, source), np.random.default_rng(whole_number("seed", seed, 0))
     rows = fit.model.encode(fit.encoder, log)[1].without("satisfied")
     generator, draws = torch.Generator().manual_seed(seed), available(fit.guide, draws)
     table = np.empty((4, len(log.rank)))
     for which in page_blocks(rows, draws):
-        scene = Scene(fit.guide, rows.take(which), logged=True)
-        values = np.empty((draws, scene.rows.starts[-1]), np.float32)
+        predictive = PosteriorPredictive(fit.guide, rows.take(which), logged=True)
+        values = np.empty((draws, predictive.rows.starts[-1]), np.float32)
         for pages, clicks in distributions(
-            fit, scene, scene.draws(draws, rng), torch.float32, draws
+            fit, predictive, predictive.draws(draws, rng), torch.float32, draws
         ):
             noisy = fit.model.measures_rates(rows)
             pages.unpad(clicks.rate(clicks.draw(generator)) if noisy else clicks.mean, values)
@@ -80,7 +86,7 @@ def intervals(fit: Fit, source: Any, level: float, draws: int, seed: int) -> pd.
     return pd.DataFrame(table.T, columns=["mean", "sd", "lower", "upper"])
 
 
-def predict(fit: Fit, source: Any, conditional: bool, logged: bool) -> np.ndarray:
+def predict(fit: FitState, source: Any, conditional: bool, logged: bool) -> np.ndarray:
     """Click chances in input order, a chunk at a time."""
     result = np.empty(0)
     for log in fit.model.chunks(source):

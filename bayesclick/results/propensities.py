@@ -5,21 +5,21 @@ import pandas as pd
 import torch
 
 from bayesclick.data import pair_stats
-from bayesclick.data.arrays import distinct
+from bayesclick.data.arrays import unique_inverse
 from bayesclick.data.pair_stats import INSEPARABLE as INSEPARABLE
-from bayesclick.inference.guide.predictive import Scene
-from bayesclick.inference.state import Fit
+from bayesclick.inference.guide.predictive import PosteriorPredictive
+from bayesclick.inference.state import FitState
 from bayesclick.results import summaries
 from bayesclick.results.prediction import distributions
 
 _DRAWS = 200
 
 
-def separable(fit: Fit) -> bool:
+def separable(fit: FitState) -> bool:
     return pair_stats.separable(fit.guide.all_pairs().counts)
 
 
-def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
+def widened(fit: FitState, table: pd.DataFrame, level: float) -> pd.DataFrame:
     """Examination by rank, no surer than the log's changes of rank allow.
 
     The model alone can be surer, from the assumed shape of the prior; that is not evidence.
@@ -33,14 +33,14 @@ def widened(fit: Fit, table: pd.DataFrame, level: float) -> pd.DataFrame:
     )
 
 
-def averaged_over_pages(fit: Fit, level: float) -> pd.DataFrame:
+def averaged_over_pages(fit: FitState, level: float) -> pd.DataFrame:
     """Where examination depends on the results above: its mean over the log's kind of page."""
     assert fit.sample is not None
-    scene = Scene(fit.guide, fit.sample, logged=True)
+    predictive = PosteriorPredictive(fit.guide, fit.sample, logged=True)
     looks = np.empty((_DRAWS, fit.sample.starts[-1]))
-    answer = scene.draws(_DRAWS, np.random.default_rng(0))
-    for pages, clicks in distributions(fit, scene, answer, torch.float32, _DRAWS):
+    answer = predictive.draws(_DRAWS, np.random.default_rng(0))
+    for pages, clicks in distributions(fit, predictive, answer, torch.float32, _DRAWS):
         pages.unpad(clicks.marginals()[1].expand(_DRAWS, -1, -1), looks)
-    ranks, place = distinct(fit.sample.columns["rank"])
+    ranks, place = unique_inverse(fit.sample.columns["rank"])
     draws = np.array([np.bincount(place, draw) for draw in looks]) / np.bincount(place)
     return pd.DataFrame({"rank": ranks} | summaries.of_draws(draws / draws[:, :1], level))

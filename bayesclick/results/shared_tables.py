@@ -8,18 +8,26 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import ndtr
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.state import Fit
-from bayesclick.inference.terms import BIAS, Feature, Head, Matrix, Popularity, Term, Vector
+from bayesclick.inference.state import FitState
+from bayesclick.inference.terms import (
+    BIAS,
+    Feature,
+    LinearPredictor,
+    Matrix,
+    Popularity,
+    Term,
+    Vector,
+)
 from bayesclick.results import summaries
 
 DEEPEST_LISTED = 1000
 _DEEPEST_GRID = 100  # a table by rank and last click grows with the square
 
 
-def listed_ranks(fit: Fit) -> np.ndarray:
+def listed_ranks(fit: FitState) -> np.ndarray:
     """Ranks from 1 to the log's deepest."""
     assert fit.sample is not None
     return np.arange(1, min(fit.sample.deepest, DEEPEST_LISTED) + 1)
@@ -30,30 +38,32 @@ def summary(guide: Guide, design: sparse.csr_array, link: str, level: float) -> 
     if guide.samples is not None:
         draws = (design @ guide.samples.shared.reshape(guide.draws, -1).T).T
         return summaries.of_draws(ndtr(draws) if link == "probit" else draws, level)
-    variance = np.square(design[:, guide.few] @ guide.root).sum(1)
+    variance = np.square(design[:, guide.dense] @ guide.covariance_factor).sum(1)
     variance += design[:, guide.independent].power(2) @ guide.variance[guide.independent]
     return summaries.of_link(link, design @ guide.mean, variance, level)
 
 
-def places(fit: Fit, head: Head) -> tuple[dict[str, np.ndarray], sparse.csr_array]:
+def places(
+    fit: FitState, predictor: LinearPredictor
+) -> tuple[dict[str, np.ndarray], sparse.csr_array]:
     """The ranks and last clicks on which a shared head depends, and its [place, weight] design."""
-    reads, ranks = {name for term in head.terms for name in term.reads}, listed_ranks(fit)
-    if reads - {"rank", "last_click"} or isinstance(head.terms[0], Matrix | Vector):
-        raise DataError(f"{head.name!r} depends on features. `weights()` lists their effects.")
+    reads, ranks = {name for term in predictor.terms for name in term.reads}, listed_ranks(fit)
+    if reads - {"rank", "last_click"} or isinstance(predictor.terms[0], Matrix | Vector):
+        raise DataError(f"{predictor.name!r} depends on features. `weights()` lists their effects.")
     columns = {"rank": ranks} if reads else {}
     if "last_click" in reads:
         above, last = np.tril_indices(min(len(ranks), _DEEPEST_GRID))
         columns = {"rank": above + 1, "last_click": last}
     count = len(columns.get("rank", [0]))
-    rows = Rows(np.arange(count + 1), {"rank": np.ones(count, int)} | columns, {})
-    return columns, fit.guide.weights.design(head, head.terms, rows, rows.column, count)
+    rows = EncodedLog(np.arange(count + 1), {"rank": np.ones(count, int)} | columns, {})
+    return columns, fit.guide.weights.design(predictor, predictor.terms, rows, rows.column, count)
 
 
-def head_table(fit: Fit, head: Head, level: float) -> pd.DataFrame:
+def predictor_table(fit: FitState, predictor: LinearPredictor, level: float) -> pd.DataFrame:
     """A shared head's value at each place."""
-    columns, design = places(fit, head)
-    table = pd.DataFrame(columns | summary(fit.guide, design, head.link, level))
-    if head.certain_at_top:
+    columns, design = places(fit, predictor)
+    table = pd.DataFrame(columns | summary(fit.guide, design, predictor.link, level))
+    if predictor.certain_at_top:
         table.loc[table["rank"] == 1, ["mean", "sd", "lower", "upper"]] = 1.0, 0.0, 1.0, 1.0
     return table
 
@@ -65,30 +75,36 @@ def fixed_table(value: float | list[float]) -> pd.DataFrame:
     return pd.DataFrame(ranks | {"mean": values, "sd": 0.0, "lower": values, "upper": values})
 
 
-def weight_table(fit: Fit, level: float) -> pd.DataFrame:
+def weight_table(fit: FitState, level: float) -> pd.DataFrame:
     """The bias, the usual rank's slope, and each feature value's weight, in each score."""
     parts = [
         pd.DataFrame(
-            {"score": head.name, "feature": term.name, "value": pd.Series(labels, dtype=object)}
+            {
+                "score": predictor.name,
+                "feature": term.name,
+                "value": pd.Series(labels, dtype=object),
+            }
             | summary(fit.guide, design, "identity", level)
         )
-        for head in fit.guide.heads
-        for term, labels, design in effects(fit, head)
+        for predictor in fit.guide.predictors
+        for term, labels, design in effects(fit, predictor)
     ]
     if not parts:
         raise DataError(f"{type(fit.model).__name__} has no weights that can be listed.")
     return pd.concat(parts, ignore_index=True)
 
 
-def effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.csr_array]]:
+def effects(
+    fit: FitState, predictor: LinearPredictor
+) -> Iterator[tuple[Term, list[object], sparse.csr_array]]:
     """Only differences among a category's values are known well, so its mean goes to the bias."""
     weights, found = fit.guide.weights, []
     identity = sparse.eye_array(len(weights), format="csr")
     to_bias = sparse.csr_array((1, len(weights)))
-    for term in (*head.centre_terms, *head.direct_terms):
+    for term in (*predictor.centre_terms, *predictor.direct_terms):
         if "rank" in term.reads:
             continue
-        members = weights.members(head.table(term))
+        members = weights.members(predictor.table(term))
         design, labels = identity[members], list[object]([""])
         if isinstance(term, Matrix):
             cells = zip(*term.cells(len(members)), strict=True)
@@ -104,7 +120,7 @@ def effects(fit: Fit, head: Head) -> Iterator[tuple[Term, list[object], sparse.c
             labels = (
                 fit.encoder.vocabularies[term.name].values.take(weights.codes[members]).to_pylist()
             )
-            if head.term(BIAS.name) and members[0] in fit.guide.few:
+            if predictor.term(BIAS.name) and members[0] in fit.guide.dense:
                 average = sparse.csr_array(design.mean(0)[None])
                 design, to_bias = design - average[np.zeros(len(members), int)], to_bias + average
         found.append((term, labels, design))

@@ -296,11 +296,11 @@ def test_outputs_are_named_after_their_source(source, name):
 def test_processes_share_a_fit_and_only_the_first_speaks(log, saved):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    collective = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     command = [sys.executable, "-m", "bayesclick", "fit", str(log), "-m", "pbm", "-o"]
     workers = [
         subprocess.Popen(
-            [*command, rank], env=os.environ | team | {"RANK": rank}, stdout=subprocess.PIPE
+            [*command, rank], env=os.environ | collective | {"RANK": rank}, stdout=subprocess.PIPE
         )
         for rank in "01"
     ]

@@ -9,7 +9,7 @@ import pandas as pd
 import bayesclick as bc
 from bayesclick.inference import stream, update
 
-stream._POOLED_RESULTS, stream._BACKLOG_RESULTS = 1, 0
+stream._POOLED_RESULTS, stream._REPLAY_RESULTS = 1, 0
 folder, dies = Path(sys.argv[1]), "die" in sys.argv and os.environ["RANK"] == "1"
 
 

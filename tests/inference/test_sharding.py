@@ -17,7 +17,7 @@ from bayesclick.inference import stream
 @pytest.fixture
 def days(monkeypatch):
     monkeypatch.setattr(stream, "_POOLED_RESULTS", 1)
-    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(stream, "_REPLAY_RESULTS", 0)
     log = known("DBN", 9000)[0]
     log = log.assign(brand=log["doc"] % 7, hour=log["page"] % 3, doc=log["doc"] % 250)
     return [log[start : start + 18_000] for start in range(0, len(log), 18_000)]

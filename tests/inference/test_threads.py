@@ -25,7 +25,7 @@ def three_cores():
 
 @pytest.mark.parametrize("name", ["PBM", "UBM", "Cascade", "CCM", "DBN", "GCM"])
 def test_three_threads_match_one(name, monkeypatch, three_cores):
-    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(stream, "_REPLAY_RESULTS", 0)
     monkeypatch.setattr(update, "_LARGE_PAGES", 3000)
     log = known("DBN", 9000)[0].assign(brand=lambda x: x["doc"] % 7)
     first, second, test = log[:24_000], log[24_000:42_000], log[42_000:]
@@ -53,19 +53,22 @@ def test_a_thread_may_have_no_query(name, monkeypatch, three_cores):
 
 
 def test_members_have_one_core_and_the_callers_count_stays(three_cores):
-    assert in_threads(lambda team: team.gather(torch.get_num_threads()), 2) == [[1, 1]] * 2
+    assert (
+        in_threads(lambda collective: collective.all_gather(torch.get_num_threads()), 2)
+        == [[1, 1]] * 2
+    )
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_an_error_or_an_interrupt_stops_every_member(error):
-    def job(team):
-        team.sum(np.ones(1))
-        if team.rank == 1:
+    def job(collective):
+        collective.all_reduce(np.ones(1))
+        if collective.rank == 1:
             _thread.interrupt_main() if error is KeyboardInterrupt else 1 / 0
         while True:
-            team.sum(np.ones(1))
+            collective.all_reduce(np.ones(1))
 
     before = threading.active_count()
     with pytest.raises(error):
@@ -78,13 +81,13 @@ def test_a_query_with_half_the_pages_gets_a_thread_to_itself():
     log = log.assign(query=log["query"].where(log["page"] % 2 == 0, 7))
     rows = bc.PBM().encode(Encoder(), bc.ClickLog(log))[1]
     owners = sharding._balanced(rows, 2)
-    sizes = in_threads(lambda team: len(sharding.own_pages(rows, team, owners)), 2)
+    sizes = in_threads(lambda collective: len(sharding.own_pages(rows, collective, owners)), 2)
     assert sum(sizes) == 2000 and max(sizes) < 1030
 
 
 def test_teams_started_at_once_leave_each_others_count_alone(three_cores):
     def caller(_):
-        in_threads(lambda team: None, 2)
+        in_threads(lambda collective: None, 2)
         return cores()
 
     for _ in range(30):
@@ -96,7 +99,7 @@ def test_teams_started_at_once_leave_each_others_count_alone(three_cores):
 @pytest.mark.parametrize("click", [0, 1])
 @pytest.mark.parametrize("pages", [1, 40])
 def test_a_log_treated_as_large_may_have_any_shape(name, click, pages, monkeypatch, three_cores):
-    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(stream, "_REPLAY_RESULTS", 0)
     monkeypatch.setattr(update, "_LARGE_PAGES", 1)
     monkeypatch.setattr(sharding, "_RESULTS_A_THREAD", 1)
     log = known("DBN", pages)[0].assign(click=click)

@@ -14,7 +14,7 @@ from bayesclick.inference import stream, update
 @pytest.fixture(autouse=True)
 def no_backlog(monkeypatch):
     """These logs are small enough to be fitted again whole, which would hide the streaming."""
-    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 0)
+    monkeypatch.setattr(stream, "_REPLAY_RESULTS", 0)
 
 
 def parts(log, count):
@@ -48,9 +48,13 @@ def test_ten_updates_end_where_one_fit_does(name):
 def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch, tmp_path):
     log = known(name, 6000, queries=1500)[0]
     first, small = log[:-360], parts(log[-360:], 3)
-    heads = getattr(bc, name)().heads()
+    predictors = getattr(bc, name)().predictors()
     # Such an update leaves the priors' scales alone, so fix them for both.
-    priors = {head.table(term): term.scale or 0.4 for head in heads for term in head.terms}
+    priors = {
+        predictor.table(term): term.scale or 0.4
+        for predictor in predictors
+        for term in predictor.terms
+    }
     start = getattr(bc, name)(priors=priors).fit(first)
     everything = start.update(small[0]).update(small[1]).update(small[2])
     monkeypatch.setattr(update, "_ALWAYS_WHOLE", 0)
@@ -67,13 +71,13 @@ def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch,
 
 
 def test_a_small_log_is_fitted_again_until_it_outgrows_the_backlog(monkeypatch):
-    monkeypatch.setattr(stream, "_BACKLOG_RESULTS", 4000)
+    monkeypatch.setattr(stream, "_REPLAY_RESULTS", 4000)
     a, b, c = parts(known("DBN", 900)[0], 3)
     updated, whole = bc.Cascade().fit(a).update(b), bc.Cascade().fit(pd.concat([a, b]))
     np.testing.assert_allclose(updated.predict(c), whole.predict(c), atol=0.01)
-    assert updated.report == whole.report and len(updated.state.backlog) == 600
-    assert updated.update(c).state.backlog is None
-    assert updated.update(c[:6], discount=0.9).state.backlog is None
+    assert updated.report == whole.report and len(updated.state.replay_buffer) == 600
+    assert updated.update(c).state.replay_buffer is None
+    assert updated.update(c[:6], discount=0.9).state.replay_buffer is None
 
 
 def test_branches_disturb_neither_their_source_nor_each_other():
@@ -138,10 +142,10 @@ def test_threads_and_global_state_are_left_alone():
     state = torch.get_rng_state(), np.random.get_state()[1].copy(), torch.get_num_threads()
     names, expected, found = set(pyro.get_param_store()), [m.fit(x).predict(x) for m, x in jobs], {}
 
-    def work(i):
+    def options(i):
         found[i] = jobs[i][0].fit(jobs[i][1]).predict(jobs[i][1])
 
-    threads = [threading.Thread(target=work, args=(i,)) for i in range(len(jobs))]
+    threads = [threading.Thread(target=options, args=(i,)) for i in range(len(jobs))]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             action(thread)

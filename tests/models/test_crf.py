@@ -106,8 +106,8 @@ def test_no_weights_make_the_quadratic_kind_improper(seed):
     model, rng = bc.CRF("quadratic", base="ctr", target="rate"), np.random.default_rng(seed)
     pages = model.pages(planted("quadratic", "rate", 8), torch.float64)
 
-    def wild(head, _):
-        return torch.tensor(rng.normal(0, 2, 6 if head.name == "coupling" else (1, 1)))
+    def wild(predictor, _):
+        return torch.tensor(rng.normal(0, 2, 6 if predictor.name == "coupling" else (1, 1)))
 
     block = run(model, pages, wild)["clicks"].distribution
     assert torch.linalg.eigvalsh(block.factor @ block.factor.T).min() > 0

@@ -44,7 +44,7 @@ def regret(post):
 
 
 def network(post):
-    return post.state.guide.parts["logit.backbone"]
+    return post.state.guide.components["logit.backbone"]
 
 
 @pytest.fixture(scope="module")

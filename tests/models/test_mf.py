@@ -65,7 +65,7 @@ def test_rank_10_is_as_good_as_the_true_rank(case):
     post, train, test, _ = case
     generous = fit(train, 10)
     assert generous.score(test)["rmse"] < 1.02 * post.score(test)["rmse"]
-    assert [len(part.doc.precision) for part in generous.state.guide.parts.values()] == [3]
+    assert [len(part.doc.precision) for part in generous.state.guide.components.values()] == [3]
 
 
 def test_the_factors_grow_to_a_high_rank():

@@ -45,11 +45,11 @@ def test_likelihood_equals_enumeration_on_ragged_pages(name):
     model, rng, chances = getattr(bc, name)(), np.random.default_rng(0), {}
     pages, frame = every_pattern([1, 2, LENGTH])
 
-    def answer(head, _):
-        remembers = any("last_click" in term.reads for term in head.terms)
-        shape = (1 if head.constant else LENGTH, LENGTH + 1 if remembers else 1)
+    def answer(predictor, _):
+        remembers = any("last_click" in term.reads for term in predictor.terms)
+        shape = (1 if predictor.constant else LENGTH, LENGTH + 1 if remembers else 1)
         table = np.broadcast_to(rng.uniform(0.1, 0.9, shape), (LENGTH, LENGTH + 1))
-        chances[head.name], table = table, torch.tensor(table)
+        chances[predictor.name], table = table, torch.tensor(table)
         if remembers:
             return lambda last, results: table[torch.arange(LENGTH)[results], last]
         return table[None, :, 0]

@@ -112,7 +112,7 @@ def test_a_feature_with_many_values_is_learned_and_its_evidence_grows_with_ids_a
     post = bc.GCM(user="visitor").fit(log[:36_000]).update(log[36_000:])
     chances = post.predict(log, conditional=False)
     assert chances[visitor % 2 == 0].mean() < 0.15 * chances[visitor % 2 == 1].mean()
-    assert post.state.guide.settled.cross[0].nnz < 25 * len(post.relevance())
+    assert post.state.guide.settled.cross_precision[0].nnz < 25 * len(post.relevance())
 
 
 def test_summaries_equal_monte_carlo():

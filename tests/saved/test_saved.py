@@ -50,4 +50,4 @@ def test_a_discounted_update_ends_where_it_did(path):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_every_version_has_a_file_whose_update_needs_the_stored_sites(version):
-    assert bc.load(HERE / f"version-{version}" / "DBN-large.bayesclick").state.backlog is None
+    assert bc.load(HERE / f"version-{version}" / "DBN-large.bayesclick").state.replay_buffer is None

@@ -9,9 +9,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows, docs_of, queries_of
+from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
-from bayesclick.inference.program.component import Lesson, Part, PartTerm
+from bayesclick.inference.program.component import Component, ComponentTerm, Target
 
 _START_SCALE = 0.5
 _FIRST_WIDTH = 4  # dimensions tried at first; doubling them costs only as the data repay it
@@ -22,7 +22,7 @@ _BLOCK = 65_536
 
 
 @dataclass(frozen=True)
-class Factors(PartTerm):
+class Factors(ComponentTerm):
     """`<query's vector, document's vector>`, with a learned prior scale for each dimension."""
 
     rank: int = 2
@@ -33,7 +33,7 @@ class Factors(PartTerm):
         query, doc = (Vectors(*(arrays[f"{side}/{name}"] for name in _FIELDS)) for side in _SIDES)
         return FactorTables(self.rank, query, doc)
 
-    def sampled(self, site: str, rows: Rows, zero: Tensor) -> Tensor:
+    def sampled(self, site: str, rows: EncodedLog, zero: Tensor) -> Tensor:
         hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE).expand([self.rank])
         product = zero + 1
         for side in _SIDES:
@@ -99,18 +99,18 @@ def _inverse(matrices: np.ndarray) -> np.ndarray:
     """Of many small positive definite matrices, by sweeps: LAPACK would be called once for each."""
     if matrices.shape[-1] > 4:
         return torch.linalg.inv(torch.from_numpy(matrices)).numpy()
-    work = np.ascontiguousarray(matrices.transpose(1, 2, 0))
-    for k in range(len(work)):
-        pivot = 1 / work[k, k]
-        column = work[:, k] * pivot
-        work -= column[:, None] * work[k]
-        work[:, k] = work[k] = column
-        work[k, k] = -pivot
-    return np.ascontiguousarray(-work.transpose(2, 0, 1))
+    options = np.ascontiguousarray(matrices.transpose(1, 2, 0))
+    for k in range(len(options)):
+        pivot = 1 / options[k, k]
+        column = options[:, k] * pivot
+        options -= column[:, None] * options[k]
+        options[:, k] = options[k] = column
+        options[k, k] = -pivot
+    return np.ascontiguousarray(-options.transpose(2, 0, 1))
 
 
 @dataclass(frozen=True)
-class FactorTables(Part):
+class FactorTables(Component):
     """Dimensions for which the log shows no use are dropped, so fewer than `rank` may remain."""
 
     rank: int
@@ -118,7 +118,7 @@ class FactorTables(Part):
     doc: Vectors
     growing: bool = False
 
-    def at(self, rows: Rows) -> np.ndarray:
+    def at(self, rows: EncodedLog) -> np.ndarray:
         keys = rows.keys[rows.columns["pair"]]
         result = np.zeros((2, len(keys)))
         for start in range(0, len(keys) if len(self.doc.precision) else 0, _BLOCK):
@@ -130,7 +130,7 @@ class FactorTables(Part):
         result[1] = (result[1] - result[0] ** 2).clip(0)
         return result
 
-    def taught(self, lesson: Lesson) -> "FactorTables":
+    def fit(self, lesson: Target) -> "FactorTables":
         assert lesson.weight is not None and lesson.target is not None
         keys = lesson.examples.rows.keys
         cells = queries_of(keys), docs_of(keys)

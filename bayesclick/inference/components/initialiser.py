@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.guide.sites import scale_rows
 from bayesclick.inference.optim.elbo import State
 from bayesclick.inference.optim.step import Settler
@@ -30,7 +30,7 @@ class Noisy(Protocol):
     def gaussian(self) -> bool:
         """Whether the noisy score is the outcome. If not, scores are in units of the noise."""
 
-    def noisy_scores(self, rows: Rows) -> np.ndarray | None:
+    def noisy_scores(self, rows: EncodedLog) -> np.ndarray | None:
         """Each row's score plus its noise, as the outcome shows it; None if it does not."""
 
 
@@ -75,22 +75,26 @@ def _precision(determined: float, squares: float) -> float:
     return float((determined + 2 * HYPER_SHAPE) / (squares + 2 * HYPER_RATE))
 
 
-def head_start(settler: Settler, state: State, rows: Rows) -> State | None:
+def head_start(settler: Settler, state: State, rows: EncodedLog) -> State | None:
     """A state near the optimum without parts; None unless this is a `Noisy` model's first chunk."""
-    model, unknowns = settler.sweep.model, settler.unknowns
-    if not isinstance(model, Noisy) or settler.old.slope.any():
+    model, variables = settler.sweep.model, settler.variables
+    if not isinstance(model, Noisy) or settler.old.precision_mean.any():
         return None
     if (scores := model.noisy_scores(rows)) is None:
         return None
-    (head,), weights, precisions = unknowns.local_heads, unknowns.weights, dict(state.precisions)
-    long = [QUERY, *(t for t in head.direct_terms if len(t.levels(rows)) > _LONG_TABLE)]
-    short = [term for term in (BIAS, *head.direct_terms) if term not in long]
-    numbers = np.concatenate([weights.members(head.table(term)) for term in short])
-    whole = weights.design(head, short, rows, rows.column, len(scores))
+    (predictor,), weights, precisions = (
+        variables.local_predictors,
+        variables.weights,
+        dict(state.precisions),
+    )
+    long = [QUERY, *(t for t in predictor.direct_terms if len(t.levels(rows)) > _LONG_TABLE)]
+    short = [term for term in (BIAS, *predictor.direct_terms) if term not in long]
+    numbers = np.concatenate([weights.members(predictor.table(term)) for term in short])
+    whole = weights.design(predictor, short, rows, rows.column, len(scores))
     design = whole[:, numbers]
 
     def table_of(term: Term) -> _Table:
-        name = head.table(term)
+        name = predictor.table(term)
         return _Table(
             name, rows.column(term.name), precisions[name], name in settler.learned, design
         )
@@ -101,7 +105,7 @@ def head_start(settler: Settler, state: State, rows: Rows) -> State | None:
     for table in tables * _ROUNDS:
         residual += table.mean.take(table.codes)
         totals = np.bincount(table.codes, residual)
-        prior = unknowns.shared_precision(precisions)[numbers] * noise
+        prior = variables.shared_precision(precisions)[numbers] * noise
         shrunk = scale_rows(table.sums, 1 / (table.counts + table.precision * noise))
         inverse = np.linalg.inv(gram - (shrunk.T @ table.sums).toarray() + np.diag(prior))
         offset = shared - weights.prior_mean
@@ -110,7 +114,7 @@ def head_start(settler: Settler, state: State, rows: Rows) -> State | None:
         residual -= design @ step
         determined = np.zeros(len(weights))
         determined[numbers] = 1 - prior * inverse.diagonal()
-        for name in {head.table(term) for term in short} & {*settler.learned}:
+        for name in {predictor.table(term) for term in short} & {*settler.learned}:
             own = weights.members(name)
             squares = np.square(shared - weights.prior_mean)[own].sum()
             precisions[name] = _precision(determined[own].sum(), squares)
@@ -127,20 +131,20 @@ def head_start(settler: Settler, state: State, rows: Rows) -> State | None:
         shared, by_query, residual = (x / noise**0.5 for x in (shared, by_query, residual))
         precisions |= {name: precisions[name] * noise for name in settler.learned}
         noise = 1.0
-    cell_precision = precisions[head.table(PAIR)]
+    cell_precision = precisions[predictor.table(PAIR)]
     log_noise = weights.members(f"{LOG_NOISE}.{BIAS.name}")
     shared[log_noise] = log_sd
 
     pair = rows.columns["pair"]  # no pair came before these, so they are the unknowns' own
     own = np.bincount(pair) / noise
-    totals = unknowns.centre(0, shared) + by_query.take(rows.by_pair[QUERY.name])
+    totals = variables.centre(0, shared) + by_query.take(rows.by_pair[QUERY.name])
     totals += np.bincount(pair, residual) / noise / (own + cell_precision)
     diagonal = settler.sweep.exposure()[1] / noise
     diagonal[log_noise] = 2 * len(scores)
     return replace(
         state,
         point=np.r_[totals, shared],
-        own=own[None],
+        local_precision=own[None],
         diagonal=diagonal,
         precisions=precisions,
     )

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import DataError
-from bayesclick.inference.components.trainer import Course, Descent, Recipe, State
-from bayesclick.inference.program.component import Examples, Lesson, Part, PartTerm, under
+from bayesclick.inference.components.trainer import State, Trainer, TrainingConfig, TrainingData
+from bayesclick.inference.program.component import Component, ComponentTerm, Examples, Target, under
 from bayesclick.nn import grow, own
 
 _PREDICT_ROWS = 1024, 16_384  # the fewest at once, which fit the cache, and the most
@@ -22,11 +22,11 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Network(PartTerm):
+class Network(ComponentTerm):
     """A module's output for some feature columns."""
 
     fields: tuple[str, ...] = ()
-    recipe: Recipe | None = field(default=None, compare=False)
+    recipe: TrainingConfig | None = field(default=None, compare=False)
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class Network(PartTerm):
 
 
 @dataclass(frozen=True)
-class FittedNetwork(Part):
+class FittedNetwork(Component):
     """A module, and what it needs to learn more.
 
     Attributes
@@ -64,7 +64,7 @@ class FittedNetwork(Part):
         For each categorical field, the module's code for each lasting one; -1 for a value that was
         in no row it trained on.
     curvature
-        What the rows so far have left, as `Descent` takes it. Pairs need none, being all kept.
+        What the rows so far have left, as `Trainer` takes it. Pairs need none, being all kept.
     spreads
         For pairs: the variance that each categorical field adds when its value is unseen.
     losses
@@ -72,7 +72,7 @@ class FittedNetwork(Part):
     """
 
     fields: tuple[str, ...]
-    recipe: Recipe
+    recipe: TrainingConfig
     module: nn.Module | None = None
     codes: dict[str, np.ndarray] = field(default_factory=dict)
     curvature: State = field(default_factory=dict)
@@ -98,13 +98,15 @@ class FittedNetwork(Part):
         grow(module, self.sizes, generator)
         return module.cpu()
 
-    def inputs(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def inputs(self, rows: EncodedLog) -> tuple[Tensor, Tensor]:
         """[row, field] codes and [row, field] numbers, as the module takes them."""
         count, numeric = rows.starts[-1], [name for name in self.fields if name not in self.codes]
         codes = np.empty((count, len(self.codes)), np.int64)
         for i, (name, known) in enumerate(self.codes.items()):
-            lasting = rows.levels[name]
-            by_level = np.where(lasting < len(known), known.take(lasting, mode="clip"), -1)
+            global_codes = rows.levels[name]
+            by_level = np.where(
+                global_codes < len(known), known.take(global_codes, mode="clip"), -1
+            )
             codes[:, i] = (by_level + self.recipe.own).take(rows.column(name))
         numbers = np.empty((count, len(numeric)), np.float32)
         for i, name in enumerate(numeric):
@@ -113,7 +115,7 @@ class FittedNetwork(Part):
             )
         return torch.from_numpy(codes), torch.from_numpy(numbers)
 
-    def at(self, rows: Rows) -> np.ndarray:
+    def at(self, rows: EncodedLog) -> np.ndarray:
         result = np.zeros((2, rows.starts[-1]))
         if self.module is not None and result.size:
             codes, numbers = self.inputs(rows)
@@ -123,17 +125,17 @@ class FittedNetwork(Part):
                 result[1] = (codes == self.unseen).numpy() @ self.spreads
         return result
 
-    def discounted(self, keep: float) -> "FittedNetwork":
-        return replace(self, curvature={name: keep * x for name, x in self.curvature.items()})
+    def discounted(self, discount: float) -> "FittedNetwork":
+        return replace(self, curvature={name: discount * x for name, x in self.curvature.items()})
 
-    def taught(self, lesson: Lesson) -> "FittedNetwork":
+    def fit(self, lesson: Target) -> "FittedNetwork":
         train, check = _split(lesson)
         seed = int(lesson.rng.integers(2**62))
         generator = Generator(lesson.device).manual_seed(seed)
         with self.randomness(seed, lesson.device):
             network, descent = self._started(lesson, train, check, generator)
             grace = 0 if self.module is not None and lesson.target is not None else _GRACE
-            module, losses, schedule = descent.run(lesson.rng, lesson.tick, grace)
+            module, losses, schedule = descent.run(lesson.rng, lesson.callback, grace)
             if lesson.target is not None:
                 network = replace(network, module=module.cpu(), losses=np.array(losses))
                 return replace(network, spreads=network._spreads(lesson.examples.rows, check))
@@ -141,17 +143,17 @@ class FittedNetwork(Part):
                 # The held-out rows have said when to stop. No later update could learn from them.
                 del network, descent, module  # before as much memory is taken again
                 network, descent = self._started(lesson, np.r_[train, check], check, generator)
-                module = descent.follow(schedule, lesson.rng, lesson.tick)
+                module = descent.follow(schedule, lesson.rng, lesson.callback)
         return replace(
             network, module=module.cpu(), losses=np.array(losses), curvature=descent.curvature()
         )
 
     def _started(
-        self, lesson: Lesson, train: np.ndarray, check: np.ndarray, generator: Generator
-    ) -> tuple["FittedNetwork", Descent]:
+        self, lesson: Target, train: np.ndarray, check: np.ndarray, generator: Generator
+    ) -> tuple["FittedNetwork", Trainer]:
         network = self._reaching(lesson.examples.rows, train, generator)
         assert network.module is not None
-        return network, Descent(
+        return network, Trainer(
             self.recipe,
             network.module.to(lesson.device),
             network._course(lesson, train, check, generator),
@@ -159,7 +161,7 @@ class FittedNetwork(Part):
             generator,
         )
 
-    def _spreads(self, rows: Rows, check: np.ndarray) -> np.ndarray:
+    def _spreads(self, rows: EncodedLog, check: np.ndarray) -> np.ndarray:
         """How far, in mean square, hiding each field moves the output at some held-out rows."""
         assert self.module is not None
         codes, numbers = self.inputs(rows.take(check[:: 1 + len(check) // _PROBES]))
@@ -170,7 +172,9 @@ class FittedNetwork(Part):
             spreads.append(float((blind - outputs).square().sum() / known))
         return np.array(spreads)
 
-    def _reaching(self, rows: Rows, train: np.ndarray, generator: Generator) -> "FittedNetwork":
+    def _reaching(
+        self, rows: EncodedLog, train: np.ndarray, generator: Generator
+    ) -> "FittedNetwork":
         """With a module of its own to train, which has room for the training rows' values."""
         codes = {
             name: _extended(self.codes.get(name), rows.levels[name], rows.column(name, train))
@@ -200,8 +204,8 @@ class FittedNetwork(Part):
         return replace(grown, module=module, curvature=curvature)
 
     def _course(
-        self, lesson: Lesson, train: np.ndarray, check: np.ndarray, generator: Generator
-    ) -> Course:
+        self, lesson: Target, train: np.ndarray, check: np.ndarray, generator: Generator
+    ) -> TrainingData:
         codes, numbers = (x.to(lesson.device) for x in self.inputs(lesson.examples.rows))
         if isinstance(lesson.held_out, Examples):
             held_out = [x.to(lesson.device) for x in self.inputs(lesson.held_out.rows)]
@@ -223,7 +227,7 @@ class FittedNetwork(Part):
         if self.recipe.own:  # a table too small is told now, in the terms of this interface
             assert self.module is not None
             self._outputs(self.module.eval(), codes.amax(0).expand(2, -1), numbers[[0, 0]])
-        return Course(train, inputs, lesson.examples.loss, held_out_loss)
+        return TrainingData(train, inputs, lesson.examples.loss, held_out_loss)
 
     @torch.no_grad()
     def _outputs(self, module: nn.Module, codes: Tensor, numbers: Tensor) -> Tensor:
@@ -253,7 +257,7 @@ class FittedNetwork(Part):
         }
 
 
-def _split(lesson: Lesson) -> tuple[np.ndarray, np.ndarray]:
+def _split(lesson: Target) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the rows to train on, and of those that say when to stop."""
     rows, held_out = np.arange(len(lesson.examples.rows)), lesson.held_out
     if isinstance(held_out, Examples):

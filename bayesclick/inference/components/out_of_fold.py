@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.components.network import FittedNetwork, Network
-from bayesclick.inference.program.component import Lesson, Part, under
+from bayesclick.inference.program.component import Component, Target, under
 
 FOLDS = 3
 
@@ -27,29 +27,29 @@ class PairNetwork(Network):
 
 
 @dataclass(frozen=True)
-class CrossFitted(Part):
+class CrossFitted(Component):
     """A network for each fold, and the sorted `keys` of the pairs that they have been taught."""
 
     members: tuple[FittedNetwork, ...]
     keys: np.ndarray = field(repr=False)
 
-    def at(self, rows: Rows) -> np.ndarray:
+    def at(self, rows: EncodedLog) -> np.ndarray:
         """A taught pair's own network answers for it. For any other, they all do."""
         keys = rows.keys[rows.columns["pair"]]
         result = np.zeros((2, len(keys)))
         if not len(self.keys):
             return result
-        taught = self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
-        folds, shares = _folds(keys), np.where(taught, 1, 1 / FOLDS)
+        fit = self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
+        folds, shares = _folds(keys), np.where(fit, 1, 1 / FOLDS)
         for fold, member in enumerate(self.members):
-            if len(asked := np.flatnonzero(~taught | (folds == fold))):
+            if len(asked := np.flatnonzero(~fit | (folds == fold))):
                 result[:, asked] += shares[asked] * member.at(rows.take(asked))
         return result
 
-    def taught(self, lesson: Lesson) -> "CrossFitted":
+    def fit(self, lesson: Target) -> "CrossFitted":
         keys = lesson.examples.rows.keys
         lessons = (replace(lesson, held_out=_folds(keys) == fold) for fold in range(FOLDS))
-        return CrossFitted(tuple(map(FittedNetwork.taught, self.members, lessons)), keys)
+        return CrossFitted(tuple(map(FittedNetwork.fit, self.members, lessons)), keys)
 
     def arrays(self) -> dict[str, np.ndarray]:
         each = enumerate(member.arrays() for member in self.members)

@@ -9,25 +9,27 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.encoded import Rows, docs_of
+from bayesclick.data.encoded import EncodedLog, docs_of
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.sites import Pairs, widened
+from bayesclick.inference.guide.sites import PairSites, widened
 from bayesclick.inference.terms import Popularity
 
 
-def recounted(guide: Guide, rows: Rows) -> Guide:
+def recounted(guide: Guide, rows: EncodedLog) -> Guide:
     """The guide as if its pairs had been seen with the counts that the completed `rows` have."""
-    for head in guide.heads if len(guide.settled) or len(guide.recent) else ():
-        for term in head.terms:
+    for predictor in guide.predictors if len(guide.settled) or len(guide.recent) else ():
+        for term in predictor.terms:
             if isinstance(term, Popularity):
-                guide = _restated(guide, rows, term.name, head.table(term), f"{head.name}.doc")
+                guide = _restated(
+                    guide, rows, term.name, predictor.table(term), f"{predictor.name}.doc"
+                )
     return guide
 
 
-def _restated(guide: Guide, rows: Rows, column: str, slopes: str, docs: str) -> Guide:
+def _restated(guide: Guide, rows: EncodedLog, column: str, slopes: str, docs: str) -> Guide:
     weights, known, size = guide.weights, guide.all_pairs(), len(guide.weights)
     before = np.zeros(max(rows.levels["doc"].max(), docs_of(known.keys).max()) + 1, np.float32)
-    before[docs_of(known.keys)] = known.traits[column]
+    before[docs_of(known.keys)] = known.pair_features[column]
     after = before.copy()
     after[rows.levels["doc"][rows.column("doc")]] = rows.columns[column]
 
@@ -38,12 +40,14 @@ def _restated(guide: Guide, rows: Rows, column: str, slopes: str, docs: str) -> 
         (growth[members], (members, np.full(len(members), slope))), (size, size)
     )
 
-    def restate(pairs: Pairs) -> Pairs:
+    def restate(pairs: PairSites) -> PairSites:
         if not len(pairs):
             return pairs
-        cross = tuple(widened(x, len(pairs), size) @ to_old for x in pairs.cross)
+        cross = tuple(widened(x, len(pairs), size) @ to_old for x in pairs.cross_precision)
         return replace(
-            pairs, cross=cross, traits=pairs.traits | {column: after[docs_of(pairs.keys)]}
+            pairs,
+            cross_precision=cross,
+            pair_features=pairs.pair_features | {column: after[docs_of(pairs.keys)]},
         )
 
     return replace(
@@ -51,7 +55,8 @@ def _restated(guide: Guide, rows: Rows, column: str, slopes: str, docs: str) -> 
         settled=restate(guide.settled),
         recent=restate(guide.recent),
         mean=guide.mean - growth * guide.mean[slope],
-        root=guide.root - np.outer(growth[guide.few], guide.root[guide.few == slope]),
-        slope=to_old.T @ guide.slope,
+        covariance_factor=guide.covariance_factor
+        - np.outer(growth[guide.dense], guide.covariance_factor[guide.dense == slope]),
+        precision_mean=to_old.T @ guide.precision_mean,
         curvature=sparse.csr_array(to_old.T @ guide.curvature @ to_old),
     )

@@ -25,7 +25,7 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingConfig:
     """How to build and train a module.
 
     Attributes
@@ -49,7 +49,7 @@ class Recipe:
     epochs: int = 100
 
 
-class Course(NamedTuple):
+class TrainingData(NamedTuple):
     """The rows to train on, their inputs and mean loss by number, and a module's held-out loss."""
 
     rows: np.ndarray
@@ -69,7 +69,7 @@ class Outcome(NamedTuple):
     schedule: list[float]
 
 
-class Descent:
+class Trainer:
     """One training of `module`, which is changed in place.
 
     Parameters
@@ -81,9 +81,9 @@ class Descent:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: TrainingConfig,
         module: nn.Module,
-        course: Course,
+        course: TrainingData,
         curvature: State,
         generator: Generator,
     ) -> None:
@@ -126,14 +126,14 @@ class Descent:
         penalty = self.recipe.penalty if embedded or earlier is not None else 0.0
         return Adam(weight, self.recipe.learning_rate or rate, penalty, earlier, rows, self.size)
 
-    def run(self, rng: np.random.Generator, tick: Callable[[], object], grace: int) -> Outcome:
+    def run(self, rng: np.random.Generator, callback: Callable[[], object], grace: int) -> Outcome:
         """Train until the held-out loss stalls, which it cannot before `grace` batches are done."""
         course, stalls, schedule = self.course, 0, []
         best, losses = copy.deepcopy(self.average), [course.held_out_loss(self.average)]
         while stalls < _STALLS and len(losses) <= self.recipe.epochs:
             schedule.append(_SLOWDOWN**stalls)
             self._epoch(schedule[-1], rng)
-            tick()
+            callback()
             record, latest = min(losses), course.held_out_loss(self.average)
             if not np.isfinite(latest):
                 raise DataError(
@@ -148,12 +148,12 @@ class Descent:
         return Outcome(best, losses, schedule[: np.argmin(losses)])
 
     def follow(
-        self, schedule: list[float], rng: np.random.Generator, tick: Callable[[], object]
+        self, schedule: list[float], rng: np.random.Generator, callback: Callable[[], object]
     ) -> nn.Module:
         """Train for as long, and as fast, as an earlier `run` found best."""
         for share in schedule:
             self._epoch(share, rng)
-            tick()
+            callback()
         return self.average
 
     def _epoch(self, share: float, rng: np.random.Generator) -> None:

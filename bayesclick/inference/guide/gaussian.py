@@ -10,13 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from bayesclick.data.arrays import padded, run_starts
-from bayesclick.data.encoded import Rows, docs_of, queries_of
+from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.inference.guide.rank_prior import UsualRanks
-from bayesclick.inference.guide.sites import Pairs, widened
-from bayesclick.inference.guide.variables import Precisions, first_precisions
+from bayesclick.inference.guide.sites import PairSites, widened
+from bayesclick.inference.guide.variables import Precisions, initial_precisions
 from bayesclick.inference.guide.weights import Weights
-from bayesclick.inference.program.component import Part
-from bayesclick.inference.terms import Head, Popularity, Term, UsualRank
+from bayesclick.inference.program.component import Component
+from bayesclick.inference.terms import LinearPredictor, Popularity, Term, UsualRank
 
 
 class Samples(NamedTuple):
@@ -55,30 +55,36 @@ class Guide:
         If NUTS was run, its draws, which then take the Gaussian's place.
     """
 
-    heads: tuple[Head, ...]
+    predictors: tuple[LinearPredictor, ...]
     precisions: Precisions
-    settled: Pairs
-    recent: Pairs
+    settled: PairSites
+    recent: PairSites
     weights: Weights = field(default_factory=Weights)
     mean: np.ndarray = field(default_factory=lambda: np.zeros(0))
     variance: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    few: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    root: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    slope: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    dense: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    covariance_factor: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    precision_mean: np.ndarray = field(default_factory=lambda: np.zeros(0))
     curvature: sparse.csr_array = field(default_factory=lambda: sparse.csr_array((0, 0)))
     exposure: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     exposed: float = 0.0
     usual_ranks: UsualRanks = field(default_factory=UsualRanks)
     pending: int = 0
-    anchor: tuple[float, float] = (0.0, 1.0)
-    parts: dict[str, Part] = field(default_factory=dict)
+    usual_rank_prior: tuple[float, float] = (0.0, 1.0)
+    components: dict[str, Component] = field(default_factory=dict)
     samples: Samples | None = None
 
     @classmethod
-    def prior(cls, heads: tuple[Head, ...]) -> "Guide":
-        nothing = Pairs.blank(np.zeros(0, np.int64), sum(head.local for head in heads))
-        parts = {head.table(term): term.part({}) for head in heads for term in head.part_terms}
-        return cls(heads, first_precisions(heads), nothing, nothing, parts=parts)
+    def prior(cls, predictors: tuple[LinearPredictor, ...]) -> "Guide":
+        nothing = PairSites.blank(
+            np.zeros(0, np.int64), sum(predictor.local for predictor in predictors)
+        )
+        parts = {
+            predictor.table(term): term.part({})
+            for predictor in predictors
+            for term in predictor.component_terms
+        }
+        return cls(predictors, initial_precisions(predictors), nothing, nothing, components=parts)
 
     @property
     def chains(self) -> int:
@@ -90,15 +96,19 @@ class Guide:
         return 0 if self.samples is None else self.chains * self.samples.shared.shape[1]
 
     @property
-    def trait_names(self) -> list[str]:
-        return sorted({name for head in self.heads for name in head.trait_names})
+    def pair_feature_names(self) -> list[str]:
+        return sorted(
+            {name for predictor in self.predictors for name in predictor.pair_feature_names}
+        )
 
-    def completed(self, rows: Rows, learning: bool) -> Rows:
+    def completed(self, rows: EncodedLog, learning: bool) -> EncodedLog:
         """The rows with any column that comes from the pairs seen so far.
 
         When not `learning`, no row's value depends on the others.
         """
-        terms = [t for head in self.heads for t in head.terms if isinstance(t, Popularity)]
+        terms = [
+            t for predictor in self.predictors for t in predictor.terms if isinstance(t, Popularity)
+        ]
         if not terms:
             return rows
         pairs, docs = self.all_pairs(), docs_of(rows.keys)
@@ -112,27 +122,30 @@ class Guide:
         by_pair = dict.fromkeys((t.name for t in terms), np.log(counts, dtype=np.float32))
         return rows.adding(**{k: v.take(rows.columns["pair"]) for k, v in by_pair.items()})
 
-    def head(self, name: str) -> Head:
-        for head in self.heads:
-            if head.name == name:
-                return head
+    def predictor(self, name: str) -> LinearPredictor:
+        for predictor in self.predictors:
+            if predictor.name == name:
+                return predictor
         raise KeyError(name)
 
-    def reaching(self, rows: Rows, heads: tuple[Head, ...] = ()) -> "Guide":
-        """With any further `heads`, and all weights that `rows` reach; new ones at their prior."""
-        heads = (*self.heads, *(h for h in heads if h.name not in {old.name for old in self.heads}))
-        weights, precisions = self.weights.extend(heads, rows), first_precisions(heads)
+    def reaching(self, rows: EncodedLog, predictors: tuple[LinearPredictor, ...] = ()) -> "Guide":
+        """With further `predictors`, and all weights that `rows` reach, new ones at the prior."""
+        predictors = (
+            *self.predictors,
+            *(h for h in predictors if h.name not in {old.name for old in self.predictors}),
+        )
+        weights, precisions = self.weights.extend(predictors, rows), initial_precisions(predictors)
         precisions |= self.precisions
         known, size = len(self.weights), len(weights)
         prior_variance = 1 / weights.each(precisions[table] for table in weights.terms)
         return replace(
             self,
-            heads=heads,
+            predictors=predictors,
             precisions=precisions,
             weights=weights,
             mean=np.r_[self.mean, weights.prior_mean[known:]],
             variance=np.r_[self.variance, prior_variance[known:]],
-            slope=padded(self.slope, size),
+            precision_mean=padded(self.precision_mean, size),
             curvature=widened(self.curvature, size, size),
             exposure=np.pad(self.exposure, ((0, 0), (0, size - known))),
         )
@@ -144,18 +157,25 @@ class Guide:
             takes = isinstance(term, UsualRank) and term.anchored
             return replace(term, mean=mean, scale=scale) if takes else term
 
-        heads = tuple(replace(head, terms=tuple(map(anchor, head.terms))) for head in self.heads)
+        predictors = tuple(
+            replace(predictor, terms=tuple(map(anchor, predictor.terms)))
+            for predictor in self.predictors
+        )
         terms = {table: anchor(term) for table, term in self.weights.terms.items()}
         fixed = {table: t.scale**-2 for table, t in terms.items() if t.scale is not None}
         weights, precisions = Weights(terms, self.weights.keys), self.precisions | fixed
         return replace(
-            self, heads=heads, weights=weights, precisions=precisions, anchor=(mean, scale)
+            self,
+            predictors=predictors,
+            weights=weights,
+            precisions=precisions,
+            usual_rank_prior=(mean, scale),
         )
 
     @cached_property
     def independent(self) -> np.ndarray:
         """The weights that have a variance alone."""
-        return np.setdiff1d(np.arange(len(self.weights)), self.few, assume_unique=True)
+        return np.setdiff1d(np.arange(len(self.weights)), self.dense, assume_unique=True)
 
     @cached_property
     def conditional_variance(self) -> np.ndarray:
@@ -166,25 +186,25 @@ class Guide:
     def draw(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """[draw, weight]: joint draws of the shared weights."""
         noise = rng.standard_normal((draws, len(self.mean)))
-        noise[:, self.few] = noise[:, self.few] @ self.root.T
+        noise[:, self.dense] = noise[:, self.dense] @ self.covariance_factor.T
         noise[:, self.independent] *= np.sqrt(self.variance[self.independent])
         return self.mean + noise
 
-    def all_pairs(self) -> Pairs:
+    def all_pairs(self) -> PairSites:
         return self.settled.overridden_by(self.recent) if len(self.recent) else self.settled
 
-    def pairs_of(self, queries: np.ndarray) -> Pairs:
+    def pairs_of(self, queries: np.ndarray) -> PairSites:
         """Every known pair of some sorted queries."""
         settled, recent = (x.take(x.of_queries(queries)) for x in (self.settled, self.recent))
         return settled.overridden_by(recent)
 
-    def pairs_near(self, keys: np.ndarray) -> Pairs:
+    def pairs_near(self, keys: np.ndarray) -> PairSites:
         """Every known pair of the queries of these sorted keys, and the keys themselves."""
         queries = queries_of(keys)
         return self.pairs_of(queries[run_starts(queries)]).including(keys)
 
 
-def blocks(pairs: Pairs, size: int) -> Iterator[Pairs]:
+def blocks(pairs: PairSites, size: int) -> Iterator[PairSites]:
     """The pairs in runs of whole queries, about `size` at a time."""
     starts = run_starts(queries_of(pairs.keys))
     bounds = np.r_[starts[run_starts(starts // size)], len(pairs)]

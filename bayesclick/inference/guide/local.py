@@ -38,7 +38,7 @@ class Queries:
 
 
 @dataclass(frozen=True)
-class Tier:
+class LocalBlock:
     """Given the shared weights: the prior's two precisions, and each pair's `evidence`.
 
     `doubt` is the variance of the pairs' prior means, where factors are part of those. `overlap`
@@ -50,35 +50,35 @@ class Tier:
     evidence: np.ndarray
     pair_precision: float
     query_precision: float
-    doubt: np.ndarray | float = 0.0
+    prior_mean_variance: np.ndarray | float = 0.0
     overlap: float = 0.0
 
     @cached_property
-    def slack(self) -> np.ndarray:
+    def conditional_variance(self) -> np.ndarray:
         """A total's variance, given its query's weight."""
         return 1 / (self.evidence + self.pair_precision)
 
     @cached_property
-    def follows(self) -> np.ndarray:
+    def shrinkage(self) -> np.ndarray:
         """How far a total moves when its prior mean moves by one."""
-        return self.pair_precision * self.slack
+        return self.pair_precision * self.conditional_variance
 
     @cached_property
-    def query_slack(self) -> np.ndarray:
+    def query_conditional_variance(self) -> np.ndarray:
         """A query weight's variance if its pairs' evidence did not overlap."""
-        return 1 / (self.query_precision + self.queries.sum(self.evidence * self.follows))
+        return 1 / (self.query_precision + self.queries.sum(self.evidence * self.shrinkage))
 
     @cached_property
     def query_variance(self) -> np.ndarray:
         if not self.overlap:
-            return self.query_slack
-        common = self.overlap * self.queries.sum(self.evidence * self.follows**2)
-        return 1 / (1 / self.query_slack - common)
+            return self.query_conditional_variance
+        common = self.overlap * self.queries.sum(self.evidence * self.shrinkage**2)
+        return 1 / (1 / self.query_conditional_variance - common)
 
     @cached_property
     def variance(self) -> np.ndarray:
-        return self.slack + self.follows**2 * (
-            self.queries.spread(self.query_variance) + self.doubt
+        return self.conditional_variance + self.shrinkage**2 * (
+            self.queries.spread(self.query_variance) + self.prior_mean_variance
         )
 
     def split(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -93,25 +93,25 @@ class Tier:
 
     def solve(self, slope: np.ndarray) -> np.ndarray:
         """The covariance matrix times `slope`."""
-        query = self.queries.sum(self.follows * slope) * self.query_slack
-        return self.slack * slope + self.follows * self.queries.spread(query)
+        query = self.queries.sum(self.shrinkage * slope) * self.query_conditional_variance
+        return self.conditional_variance * slope + self.shrinkage * self.queries.spread(query)
 
     def noise(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """[draw, pair]: joint deviations from the mean."""
         query = rng.standard_normal((draws, len(self.query_variance))) * self.query_variance**0.5
-        own = rng.standard_normal((draws, len(self.slack))) * np.sqrt(
-            self.slack + self.follows**2 * self.doubt
+        own = rng.standard_normal((draws, len(self.conditional_variance))) * np.sqrt(
+            self.conditional_variance + self.shrinkage**2 * self.prior_mean_variance
         )
-        return own + self.follows * self.queries.spread(query)
+        return own + self.shrinkage * self.queries.spread(query)
 
     def log_narrowing(self) -> float:
         """The log determinant of the covariance, over the prior's."""
-        query = np.log(self.query_precision * self.query_slack).sum()
-        return float(np.log(self.follows, dtype=np.float32).sum(dtype=float) + query)
+        query = np.log(self.query_precision * self.query_conditional_variance).sum()
+        return float(np.log(self.shrinkage, dtype=np.float32).sum(dtype=float) + query)
 
     def determined(self) -> tuple[np.ndarray, np.ndarray]:
         """How much of each pair's own weight, and of each query's, the evidence has fixed."""
-        learned = 1 - self.follows
+        learned = 1 - self.shrinkage
         by_query = self.queries.spread(self.pair_precision * self.query_variance)
         return learned * (1 - learned * by_query), 1 - self.query_precision * self.query_variance
 

@@ -7,53 +7,70 @@ import numpy as np
 from scipy import sparse
 
 from bayesclick.inference.guide.gaussian import Guide, Samples
-from bayesclick.inference.guide.sites import Pairs, scale_rows, widened
-from bayesclick.inference.guide.variables import Unknowns, coupling
+from bayesclick.inference.guide.sites import PairSites, scale_rows, widened
+from bayesclick.inference.guide.variables import Variables, coupling
 from bayesclick.inference.terms import USUAL_RANK
 
 
-class Belief:
+class Marginals:
     """A joint Gaussian over the totals of `pairs` and the shared weights.
 
     `rank_known` is the share of an unseen pair's usual rank that the caller will supply.
     """
 
-    def __init__(self, guide: Guide, pairs: Pairs, rank_known: float = 0.0) -> None:
+    def __init__(self, guide: Guide, pairs: PairSites, rank_known: float = 0.0) -> None:
         self.guide, self.pairs, usual = guide, pairs, guide.usual_ranks
-        self.unknowns = Unknowns(guide.heads, guide.weights, pairs, usual.mean, parts=guide.parts)
-        self.tiers = self.unknowns.tiers(pairs.own, guide.precisions)
-        self.cross = [widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross]
-        for k, (head, tier) in enumerate(zip(self.unknowns.local_heads, self.tiers, strict=True)):
-            if head.term(USUAL_RANK.name) and not self._seen.all():
-                (slope,) = guide.mean[guide.weights.members(head.table(USUAL_RANK))]
+        self.variables = Variables(
+            guide.predictors, guide.weights, pairs, usual.mean, components=guide.components
+        )
+        self.local_blocks = self.variables.local_blocks(pairs.local_precision, guide.precisions)
+        self.cross_precision = [
+            widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross_precision
+        ]
+        for k, (predictor, local_block) in enumerate(
+            zip(self.variables.local_predictors, self.local_blocks, strict=True)
+        ):
+            if predictor.term(USUAL_RANK.name) and not self._seen.all():
+                (slope,) = guide.mean[guide.weights.members(predictor.table(USUAL_RANK))]
                 doubt = slope**2 * usual.variance * (1 - rank_known) * ~self._seen
-                self.tiers[k] = replace(tier, doubt=tier.doubt + doubt)
+                self.local_blocks[k] = replace(
+                    local_block, prior_mean_variance=local_block.prior_mean_variance + doubt
+                )
 
     @cached_property
     def totals(self) -> np.ndarray:
         """[local head, pair]: the means."""
-        result = np.empty_like(self.pairs.slope)
-        for k, tier in enumerate(self.tiers):
-            centre = self.unknowns.centre(k, self.guide.mean)
-            slope = self.pairs.slope[k] - self.cross[k] @ self.guide.mean - tier.evidence * centre
-            result[k] = centre + tier.solve(slope)
+        result = np.empty_like(self.pairs.precision_mean)
+        for k, local_block in enumerate(self.local_blocks):
+            centre = self.variables.centre(k, self.guide.mean)
+            slope = (
+                self.pairs.precision_mean[k]
+                - self.cross_precision[k] @ self.guide.mean
+                - local_block.evidence * centre
+            )
+            result[k] = centre + local_block.solve(slope)
         if (samples := self.guide.samples) is not None:
             result[:, self._seen] = samples.totals[..., self._sample_places].mean((0, 1))
         return result
 
     def _link(self, k: int) -> sparse.csr_array:
-        return coupling(self.unknowns, k, self.tiers[k], self.cross[k])[0]
+        return coupling(self.variables, k, self.local_blocks[k], self.cross_precision[k])[0]
 
     def marginal(
         self, k: int, design: sparse.csr_array, common: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of local head k's totals plus `(design + common) @ weights`."""
-        guide, tier, link = self.guide, self.tiers[k], self._link(k)
-        response = (design[:, guide.few] @ guide.root + common[guide.few] @ guide.root).T
-        response -= tier.solve((link[:, guide.few] @ guide.root).T)
-        variance = tier.variance + np.einsum("dp,dp->p", response, response)
+        guide, local_block, link = self.guide, self.local_blocks[k], self._link(k)
+        response = (
+            design[:, guide.dense] @ guide.covariance_factor
+            + common[guide.dense] @ guide.covariance_factor
+        ).T
+        response -= local_block.solve((link[:, guide.dense] @ guide.covariance_factor).T)
+        variance = local_block.variance + np.einsum("dp,dp->p", response, response)
         if len(guide.independent):
-            direct = (design - scale_rows(link, tier.slack))[:, guide.independent]
+            direct = (design - scale_rows(link, local_block.conditional_variance))[
+                :, guide.independent
+            ]
             variance += direct.power(2) @ guide.variance[guide.independent]
         return self.totals[k] + design @ guide.mean + common @ guide.mean, variance
 
@@ -102,6 +119,8 @@ class Belief:
         moved = (shared - self.guide.mean).T
         own = self._own_noise(rng)
         return shared, [
-            self.totals[k] - tier.solve((self._link(k) @ moved).T) + tier.noise(count, own)
-            for k, tier in enumerate(self.tiers)
+            self.totals[k]
+            - local_block.solve((self._link(k) @ moved).T)
+            + local_block.noise(count, own)
+            for k, local_block in enumerate(self.local_blocks)
         ]

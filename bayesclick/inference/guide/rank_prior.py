@@ -12,8 +12,8 @@ from scipy.optimize import minimize
 from scipy.special import log_ndtr
 
 from bayesclick.data.pair_stats import rank_variance
-from bayesclick.inference.collective import Team
-from bayesclick.inference.guide.sites import Pairs
+from bayesclick.inference.collective import Collective
+from bayesclick.inference.guide.sites import PairSites
 
 _BINS_PER_LOG_RANK, _BINS = 8, 64
 _SATURATION = 10  # impressions at which a pair counts half, so that head queries do not decide
@@ -28,24 +28,24 @@ class Decay(NamedTuple):
     information: float
 
 
-def decay(counts: np.ndarray, team: Team) -> Decay:
-    """How much higher a pair's clicks lie than its impressions. `counts` is `Pairs.counts`."""
+def decay(counts: np.ndarray, collective: Collective) -> Decay:
+    """How much higher a pair's clicks lie than its impressions. `counts` is `PairSites.counts`."""
     (shown, clicks, total, _, at_clicks), variance = counts, rank_variance(counts)
     sums = (
         (at_clicks - clicks * total / shown.clip(1))[variance > 0].sum(),
         (clicks * variance).sum(),
     )
-    shift, information = team.sum(np.array(sums))
+    shift, information = collective.all_reduce(np.array(sums))
     return Decay(float(np.clip(shift / max(information, 1), -3, 0)), float(information))
 
 
-def ranker_slope(counts: np.ndarray, team: Team) -> tuple[float, float]:
+def ranker_slope(counts: np.ndarray, collective: Collective) -> tuple[float, float]:
     """A prior mean and scale for the usual rank's slope: the fall in clicks that `decay` leaves."""
-    position, (shown, clicks, total, *_) = decay(counts, team), counts
+    position, (shown, clicks, total, *_) = decay(counts, collective), counts
     usual, voice = total / shown.clip(1), shown / (shown + _SATURATION)
     bins = (usual * _BINS_PER_LOG_RANK).astype(np.intp).clip(max=_BINS - 1)
     values = shown > 0, voice, voice * usual, voice * clicks / shown.clip(1)
-    pairs, weight, log_rank, rate = team.sum(
+    pairs, weight, log_rank, rate = collective.all_reduce(
         np.array([np.bincount(bins, x, _BINS) for x in values])
     )
     precision = min(4 * position.information, pairs.sum() / _PAIRS_PER_PRECISION)
@@ -79,11 +79,13 @@ class UsualRanks(NamedTuple):
     reliability: float = 1.0
 
     @classmethod
-    def of(cls, pairs: Pairs, team: Team) -> "UsualRanks":
+    def of(cls, pairs: PairSites, collective: Collective) -> "UsualRanks":
         usual, shown = pairs.usual_rank(0), pairs.counts[0]
         moments = [(weight * usual**k).sum() for weight in (shown > 0, shown) for k in range(3)]
         within = (shown * rank_variance(pairs.counts)).sum()
-        count, total, squares, *weighted, within = team.sum(np.array([*moments, within]))
+        count, total, squares, *weighted, within = collective.all_reduce(
+            np.array([*moments, within])
+        )
         mean, between = total / max(count, 1), weighted[2] - weighted[1] ** 2 / max(weighted[0], 1)
         reliability = max(between, 0) / (max(between, 0) + within) if within else 1.0
         return cls(

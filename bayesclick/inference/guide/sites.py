@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesclick.data.arrays import ranges
-from bayesclick.data.encoded import DOC_BITS, LENGTHS, Rows, queries_of
+from bayesclick.data.encoded import DOC_BITS, LENGTHS, EncodedLog, queries_of
 from bayesclick.data.encoder import last_values
 from bayesclick.inference.terms import USUAL_RANK_CENTRE
 
@@ -52,13 +52,18 @@ class Curvature:
         [weight, weight].
     """
 
-    own: np.ndarray
-    cross: tuple[sparse.csr_array, ...]
+    local_precision: np.ndarray
+    cross_precision: tuple[sparse.csr_array, ...]
     shared: sparse.csr_array
 
     def __add__(self, other: "Curvature") -> "Curvature":
-        cross = (a + b if a.nnz else b for a, b in zip(self.cross, other.cross, strict=True))
-        return Curvature(self.own + other.own, tuple(cross), self.shared + other.shared)
+        cross = (
+            a + b if a.nnz else b
+            for a, b in zip(self.cross_precision, other.cross_precision, strict=True)
+        )
+        return Curvature(
+            self.local_precision + other.local_precision, tuple(cross), self.shared + other.shared
+        )
 
     def plus(self, weights: np.ndarray, values: np.ndarray) -> "Curvature":
         """With `values` added among some shared `weights`."""
@@ -66,28 +71,31 @@ class Curvature:
 
     def __matmul__(self, point: np.ndarray) -> np.ndarray:
         """Times a point: every local head's totals, and then the shared weights."""
-        totals, weights = point[: self.own.size].reshape(self.own.shape), point[self.own.size :]
-        local, shared = self.own * totals, self.shared @ weights
-        for k, cross in enumerate(self.cross):
+        totals, weights = (
+            point[: self.local_precision.size].reshape(self.local_precision.shape),
+            point[self.local_precision.size :],
+        )
+        local, shared = self.local_precision * totals, self.shared @ weights
+        for k, cross in enumerate(self.cross_precision):
             if cross.nnz:
                 local[k] += cross @ weights
                 shared += cross.T @ totals[k]
         return np.concatenate([local.ravel(), shared])
 
 
-class Quadratic(NamedTuple):
-    slope: np.ndarray
+class GaussianSites(NamedTuple):
+    precision_mean: np.ndarray
     curvature: Curvature
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairSites:
     """The local part of the evidence, for whole queries, in order of key.
 
     Attributes
     ----------
     counts
-        As `Rows.pair_counts` gives them. Never discounted.
+        As `EncodedLog.pair_counts` gives them. Never discounted.
     slope, own, cross
         The quadratic's rows, as in `Curvature`.
     traits
@@ -96,18 +104,18 @@ class Pairs:
 
     keys: np.ndarray
     counts: np.ndarray
-    slope: np.ndarray
-    own: np.ndarray
-    cross: tuple[sparse.csr_array, ...]
-    traits: dict[str, np.ndarray] = field(default_factory=dict)
+    precision_mean: np.ndarray
+    local_precision: np.ndarray
+    cross_precision: tuple[sparse.csr_array, ...]
+    pair_features: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @classmethod
-    def blank(cls, keys: np.ndarray, heads: int) -> "Pairs":
-        zeros = np.zeros((heads, len(keys)))
-        cross = (sparse.csr_array((len(keys), 0)),) * heads
+    def blank(cls, keys: np.ndarray, predictors: int) -> "PairSites":
+        zeros = np.zeros((predictors, len(keys)))
+        cross = (sparse.csr_array((len(keys), 0)),) * predictors
         return cls(keys, np.zeros((5, len(keys))), zeros, zeros, cross)
 
     def usual_rank(self, unseen: float) -> np.ndarray:
@@ -116,29 +124,31 @@ class Pairs:
         return np.where(shown > 0, log_ranks / np.maximum(shown, 1) - USUAL_RANK_CENTRE, unseen)
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> EncodedLog:
         """Each pair alone at the top of a page, with its traits."""
         one = np.ones(len(self), np.int32)
         top = {"pair": self.keys, "rank": one, "last_click": one < 0, LENGTHS: one}
-        return Rows.from_lasting(self.traits | top)
+        return EncodedLog.from_global_codes(self.pair_features | top)
 
-    def described_by(self, rows: Rows, names: Iterable[str], unseen_only: bool) -> "Pairs":
+    def described_by(
+        self, rows: EncodedLog, names: Iterable[str], unseen_only: bool
+    ) -> "PairSites":
         """With the features that `rows` last show their pairs with. It must include those pairs."""
-        places, traits = np.searchsorted(self.keys, rows.keys), dict(self.traits)
+        places, pair_features = np.searchsorted(self.keys, rows.keys), dict(self.pair_features)
         chosen = self.counts[0, places] == 0 if unseen_only else slice(None)
         for name, values in last_values(rows, tuple(names)).items():
-            traits[name] = traits.get(name, np.zeros(len(self))).astype(values.dtype)
-            traits[name][places[chosen]] = values[chosen]
-        return replace(self, traits=traits)
+            pair_features[name] = pair_features.get(name, np.zeros(len(self))).astype(values.dtype)
+            pair_features[name][places[chosen]] = values[chosen]
+        return replace(self, pair_features=pair_features)
 
-    def take(self, index: np.ndarray | slice) -> "Pairs":
-        return Pairs(
+    def take(self, index: np.ndarray | slice) -> "PairSites":
+        return PairSites(
             self.keys[index],
             self.counts[:, index],
-            self.slope[:, index],
-            self.own[:, index],
-            tuple(cross[index] for cross in self.cross),
-            {name: values[index] for name, values in self.traits.items()},
+            self.precision_mean[:, index],
+            self.local_precision[:, index],
+            tuple(cross[index] for cross in self.cross_precision),
+            {name: values[index] for name, values in self.pair_features.items()},
         )
 
     def of_queries(self, queries: np.ndarray) -> np.ndarray:
@@ -146,7 +156,7 @@ class Pairs:
         bounds = (np.searchsorted(self.keys, q << DOC_BITS) for q in (queries, queries + 1))
         return ranges(*bounds)
 
-    def overridden_by(self, newer: "Pairs") -> "Pairs":
+    def overridden_by(self, newer: "PairSites") -> "PairSites":
         """With `newer`'s queries in place of its own."""
         keep = np.ones(len(self), bool)
         keep[self.of_queries(np.unique(queries_of(newer.keys)))] = False
@@ -157,28 +167,40 @@ class Pairs:
             return np.zeros(len(keys), bool)
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
 
-    def including(self, keys: np.ndarray) -> "Pairs":
+    def including(self, keys: np.ndarray) -> "PairSites":
         """With a blank entry for each of the sorted `keys` that it lacks."""
         keys = keys[~self.has(keys)]
-        traits = {name: np.zeros(len(keys), values.dtype) for name, values in self.traits.items()}
-        return join([self, replace(Pairs.blank(keys, len(self.cross)), traits=traits)])
+        pair_features = {
+            name: np.zeros(len(keys), values.dtype) for name, values in self.pair_features.items()
+        }
+        return join(
+            [
+                self,
+                replace(
+                    PairSites.blank(keys, len(self.cross_precision)), pair_features=pair_features
+                ),
+            ]
+        )
 
 
-def join(parts: Sequence[Pairs]) -> Pairs:
+def join(parts: Sequence[PairSites]) -> PairSites:
     """Parts with no pair in common, as one."""
     parts = [part for part in parts if len(part)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    width = max((cross.shape[1] for part in parts for cross in part.cross), default=0)
-    together = Pairs(
+    width = max((cross.shape[1] for part in parts for cross in part.cross_precision), default=0)
+    together = PairSites(
         np.concatenate([part.keys for part in parts]),
         np.hstack([part.counts for part in parts]),
-        np.hstack([part.slope for part in parts]),
-        np.hstack([part.own for part in parts]),
+        np.hstack([part.precision_mean for part in parts]),
+        np.hstack([part.local_precision for part in parts]),
         tuple(
             sparse.vstack([widened(x, x.shape[0], width) for x in crosses], "csr")
-            for crosses in zip(*(part.cross for part in parts), strict=True)
+            for crosses in zip(*(part.cross_precision for part in parts), strict=True)
         ),
-        {name: np.concatenate([part.traits[name] for part in parts]) for name in parts[0].traits},
+        {
+            name: np.concatenate([part.pair_features[name] for part in parts])
+            for name in parts[0].pair_features
+        },
     )
     return together.take(np.argsort(together.keys, kind="stable"))

@@ -11,13 +11,13 @@ import pandas as pd
 from scipy import sparse
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.guide.sites import scale_rows
-from bayesclick.inference.terms import Column, Head, Term
+from bayesclick.inference.terms import Column, LinearPredictor, Term
 
 T = TypeVar("T", np.ndarray, Tensor)
 
-FEW = 600  # how many shared weights get a full covariance
+MAX_DENSE = 600  # how many shared weights get a full covariance
 _CODE_BITS = 32
 
 
@@ -60,9 +60,9 @@ class Weights:
     def members(self, table: str) -> np.ndarray:
         return np.flatnonzero(self.table_of == list(self.terms).index(table))
 
-    def extend(self, heads: Iterable[Head], rows: Rows) -> "Weights":
+    def extend(self, predictors: Iterable[LinearPredictor], rows: EncodedLog) -> "Weights":
         """With every weight that these rows can reach."""
-        terms = {h.table(t): t for h in heads for t in (*h.centre_terms, *h.direct_terms)}
+        terms = {h.table(t): t for h in predictors for t in (*h.centre_terms, *h.direct_terms)}
         known, keys = Weights(self.terms | terms, self.keys), [self.keys]
         for table, term in terms.items():
             codes = term.levels(rows).astype(np.int64)
@@ -79,36 +79,45 @@ class Weights:
         return self.each(term.mean for term in self.terms.values())
 
     @cached_property
-    def few(self) -> np.ndarray:
+    def dense(self) -> np.ndarray:
         """The weights of the smallest tables, as many as fit the budget. The rest are *many*."""
         sizes = np.bincount(self.table_of, minlength=len(self.terms))
         order = np.argsort(sizes, kind="stable")
-        return np.flatnonzero(np.isin(self.table_of, order[sizes[order].cumsum() <= FEW]))
+        return np.flatnonzero(np.isin(self.table_of, order[sizes[order].cumsum() <= MAX_DENSE]))
 
     @cached_property
-    def many(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(len(self)), self.few, assume_unique=True)
+    def diagonal(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self)), self.dense, assume_unique=True)
 
-    def tables(self, head: Head, terms: Iterable[Term], rows: Rows, values: T) -> dict[Term, T]:
+    def tables(
+        self, predictor: LinearPredictor, terms: Iterable[Term], rows: EncodedLog, values: T
+    ) -> dict[Term, T]:
         """[..., weight] `values`, as [..., level] for each of a head's terms."""
-        return {t: values[..., self.find(head.table(t), t.levels(rows))] for t in terms}
+        return {t: values[..., self.find(predictor.table(t), t.levels(rows))] for t in terms}
 
     def design(
-        self, head: Head, terms: Iterable[Term], rows: Rows, column: Column, count: int
+        self,
+        predictor: LinearPredictor,
+        terms: Iterable[Term],
+        rows: EncodedLog,
+        column: Column,
+        count: int,
     ) -> sparse.csr_array:
         """[count, weight]: each result's multiplier for each weight of these terms."""
         terms = list(terms)
         numbers, values = np.empty((count, len(terms)), np.int32), np.ones((count, len(terms)))
         for i, term in enumerate(terms):
             places, multiplier = term.lookup(column)
-            found = self.find(head.table(term), term.levels(rows))
+            found = self.find(predictor.table(term), term.levels(rows))
             numbers[:, i] = found[0] if places is None else found.take(places)
             if multiplier is not None:
                 values[:, i] = multiplier
         starts = np.arange(count + 1, dtype=sparse.get_index_dtype(maxval=values.size)) * len(terms)
         return sparse.csr_array((values.ravel(), numbers.ravel(), starts), (count, len(self)))
 
-    def exposure(self, heads: Iterable[Head], rows: Rows, shown: np.ndarray | None) -> np.ndarray:
+    def exposure(
+        self, predictors: Iterable[LinearPredictor], rows: EncodedLog, shown: np.ndarray | None
+    ) -> np.ndarray:
         """[2, weight]: each weight's multiplier, and its square, summed over all impressions."""
         total = np.zeros((2, len(self)))
         count = rows.starts[-1] if shown is None else shown.sum(dtype=float)
@@ -124,9 +133,9 @@ class Weights:
             times = multiplier if shown is None else shown * multiplier
             return [np.bincount(places, x, size) for x in (times, times * multiplier)]
 
-        for head in heads:
-            for term in head.direct_terms:
-                total[:, self.find(head.table(term), term.levels(rows))] += sums(term)
+        for predictor in predictors:
+            for term in predictor.direct_terms:
+                total[:, self.find(predictor.table(term), term.levels(rows))] += sums(term)
         return total
 
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesclick.data.arrays import distinct
-from bayesclick.data.encoded import Rows, last_click_ranks
+from bayesclick.data.arrays import unique_inverse
+from bayesclick.data.encoded import EncodedLog, last_click_ranks
 from bayesclick.data.pages import Pages, batches
 from bayesclick.inference.likelihood.keys import Keys
 from bayesclick.inference.likelihood.quadrature import Kind, Rule, page_order, wide_first
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.terms import Head
+from bayesclick.inference.terms import LinearPredictor
 
 _RULE_RESULTS = 81_920  # results that get one rule between them
 # Results times draws in a batch: what keeps threads out of Python, and what fills a GPU.
@@ -70,13 +70,13 @@ class Layout:
     def __init__(
         self,
         model: Program,
-        heads: tuple[Head, ...],
-        rows: Rows,
+        predictors: tuple[LinearPredictor, ...],
+        rows: EncodedLog,
         shown: np.ndarray,
         device: torch.device,
     ) -> None:
         self.coupling, self.device, self.repeats = model.coupling, device, None
-        reads = {"pair", "rank"}.union(*map(_reads, heads))
+        reads = {"pair", "rank"}.union(*map(_reads, predictors))
         if "last_click" in reads:
             rows = rows.adding(last_click=last_click_ranks(rows))
         if self.coupling == "counts":
@@ -86,15 +86,15 @@ class Layout:
         self.rows = rows
         runs = self._of_pages(shown) if self.coupling == "page" else self._of_results(shown)
         self.batches = list(self._batches(runs))
-        self.contexts: dict[str, Rows] = {}
+        self.contexts: dict[str, EncodedLog] = {}
         keys, alike = cache(partial(Keys, rows)), {}
-        for head in heads:
-            kind = _reads(head), head.constant, head.at_clicks
+        for predictor in predictors:
+            kind = _reads(predictor), predictor.constant, predictor.at_clicks
             if kind not in alike:
-                alike[kind] = self._contexts_of(head, keys)
-            self.contexts[head.name], reaches = alike[kind]
+                alike[kind] = self._contexts_of(predictor, keys)
+            self.contexts[predictor.name], reaches = alike[kind]
             for batch, reach in zip(self.batches, reaches, strict=True):
-                batch.reach[head.name] = reach
+                batch.reach[predictor.name] = reach
 
     def _of_pages(self, shown: np.ndarray) -> Iterator[_Run]:
         for pages in batches(self.rows, _RULE_RESULTS, key=page_order(self.rows, shown)):
@@ -124,23 +124,25 @@ class Layout:
         return torch.from_numpy(values).to(self.device)
 
     def _contexts_of(
-        self, head: Head, keys: Callable[[frozenset[str]], Keys]
-    ) -> tuple[Rows, list[Reach]]:
-        if head.constant and self.coupling != "counts":
+        self, predictor: LinearPredictor, keys: Callable[[frozenset[str]], Keys]
+    ) -> tuple[EncodedLog, list[Reach]]:
+        if predictor.constant and self.coupling != "counts":
             starts = np.arange(len(self.batches) + 1)
             rows = replace(self.rows, starts=starts, columns={}, reach=self.rows.deepest)
             return rows, [Reach(slice(i, i + 1)) for i in starts[:-1]]
         if self.coupling == "rows":
             spans = (batch.pages.which for batch in self.batches)
             return self.rows, [Reach(slice(which[0], which[-1] + 1)) for which in spans]
-        return self._distinct(keys(_reads(head)), head.at_clicks and self.coupling == "page")
+        return self._distinct(
+            keys(_reads(predictor)), predictor.at_clicks and self.coupling == "page"
+        )
 
-    def _distinct(self, keys: Keys, at_clicks: bool) -> tuple[Rows, list[Reach]]:
+    def _distinct(self, keys: Keys, at_clicks: bool) -> tuple[EncodedLog, list[Reach]]:
         contexts, reaches, start = [keys.keys[:0]], [], 0
         for pages, rule, *_ in self.batches:
             positions = pages.positions().ravel()
             results = np.flatnonzero(pages.outcomes("click")) if at_clicks else None
-            used, places = distinct(
+            used, places = unique_inverse(
                 keys.keys.take(positions if results is None else positions[results])
             )
             if rule.dealt:  # every other page meets the second draw
@@ -154,19 +156,19 @@ class Layout:
             reaches.append(Reach(span, self._tensor(places), where))
         return keys.decode(np.concatenate(contexts)), reaches
 
-    def meeting(self, head: str, other: str) -> tuple[np.ndarray, np.ndarray]:
+    def meeting(self, predictor: str, other: str) -> tuple[np.ndarray, np.ndarray]:
         """The two heads' contexts at each of the cross terms that `differentiate` finds."""
-        if self.coupling == "counts" and head != other:
-            return self._at_results(head), self._at_results(other)
-        own = np.arange(len(self.contexts[head]), dtype=np.int32)
-        return own, own if self.contexts[head] is self.contexts[other] else 0 * own
+        if self.coupling == "counts" and predictor != other:
+            return self._at_results(predictor), self._at_results(other)
+        own = np.arange(len(self.contexts[predictor]), dtype=np.int32)
+        return own, own if self.contexts[predictor] is self.contexts[other] else 0 * own
 
-    def _at_results(self, head: str) -> np.ndarray:
-        reaches = [batch.reach[head] for batch in self.batches]
+    def _at_results(self, predictor: str) -> np.ndarray:
+        reaches = [batch.reach[predictor] for batch in self.batches]
         parts = [x.places.cpu().numpy() + x.contexts.start for x in reaches if x.places is not None]
         return np.concatenate([np.zeros(0, np.int32), *parts])
 
 
-def _reads(head: Head) -> frozenset[str]:
-    names = frozenset(name for term in head.direct_terms for name in term.reads)
-    return names | {"pair"} if head.local else names
+def _reads(predictor: LinearPredictor) -> frozenset[str]:
+    names = frozenset(name for term in predictor.direct_terms for name in term.reads)
+    return names | {"pair"} if predictor.local else names

@@ -7,19 +7,19 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.outcomes import Logistic
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.sites import Curvature
-from bayesclick.inference.guide.variables import Unknowns
-from bayesclick.inference.guide.weights import FEW
+from bayesclick.inference.guide.variables import Variables
+from bayesclick.inference.guide.weights import MAX_DENSE
 from bayesclick.inference.likelihood.derivatives import Derivatives
 from bayesclick.inference.likelihood.sparse import Pass
-from bayesclick.inference.primitives import Site, compose, link, run
+from bayesclick.inference.primitives import Observation, compose, link, run
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.terms import Head
+from bayesclick.inference.terms import LinearPredictor
 
 _NUDGE = 1e-6
 _NUMBERS_AT_ONCE = 250_000
@@ -39,20 +39,20 @@ class DenseSweep:
     def __init__(
         self,
         model: Program,
-        rows: Rows,
-        unknowns: Unknowns,
+        rows: EncodedLog,
+        variables: Variables,
         rng: np.random.Generator,
         device: torch.device,
     ) -> None:
-        if len(unknowns.weights) > FEW:
+        if len(variables.weights) > MAX_DENSE:
             raise DataError(
-                f"{type(model).__name__} would need {len(unknowns.weights):,} weights, and takes "
-                f"{FEW}. Fit features with many values by bc.CTR, and give that as the base."
+                f"{type(model).__name__} would need {len(variables.weights):,} weights, and takes "
+                f"{MAX_DENSE}. Fit features with many values by bc.CTR, and give that as the base."
             )
-        self.model, self.rows, self.unknowns, self.device = model, rows, unknowns, device
-        self.signs = rng.choice([-1.0, 1.0], len(unknowns.weights))
+        self.model, self.rows, self.variables, self.device = model, rows, variables, device
+        self.signs = rng.choice([-1.0, 1.0], len(variables.weights))
         self.batches = self._batches(np.arange(len(rows)), 2, np.ones(len(rows)))
-        chances = _inclusion_chances(rows, unknowns.heads)
+        chances = _inclusion_chances(rows, variables.predictors)
         chosen = np.flatnonzero(rng.random(len(rows)) < chances)
         self.sample = self._batches(chosen, len(self.signs) + 1, 1 / chances)
 
@@ -71,15 +71,20 @@ class DenseSweep:
 
     @torch.enable_grad()
     def _gradients(
-        self, draws: np.ndarray, batches: list[_Batch], outcome: Callable[[Site], Tensor | None]
+        self,
+        draws: np.ndarray,
+        batches: list[_Batch],
+        outcome: Callable[[Observation], Tensor | None],
     ) -> tuple[Tensor, np.ndarray]:
         """The mean log-likelihood of [draw, weight] weights, and each draw's gradient."""
         leaf = torch.tensor(draws, device=self.device, requires_grad=True)
-        total, heads = leaf.new_zeros(()), self.unknowns.heads
-        tables = {h.name: self.unknowns.weights.tables(h, h.terms, self.rows, leaf) for h in heads}
+        total, predictors = leaf.new_zeros(()), self.variables.predictors
+        tables = {
+            h.name: self.variables.weights.tables(h, h.terms, self.rows, leaf) for h in predictors
+        }
 
-        def answer(head: Head, pages: Pages) -> Tensor | ByLastClick:
-            return compose(tables[head.name], pages, lambda score: link(head, score))
+        def answer(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
+            return compose(tables[predictor.name], pages, lambda score: link(predictor, score))
 
         for pages, stands_for in batches:
             sites = run(self.model, pages, answer).values()
@@ -94,7 +99,7 @@ class DenseSweep:
         draws = point + np.array([offset, -offset])
         expected, gradients = self._gradients(draws, self.batches, lambda site: site.value)
         at = {"weights": (torch.from_numpy(point), torch.from_numpy(offset))}
-        own = np.zeros((0, len(self.unknowns.pairs)))
+        own = np.zeros((0, len(self.variables.pairs)))
         return Pass(at, Derivatives(expected, {}, {}), gradients.mean(0), own)
 
     def curvature(self, last: Pass) -> Curvature:
@@ -102,13 +107,13 @@ class DenseSweep:
         nudged = point + _NUDGE * np.eye(len(point) + 1, len(point))
         gradients = self._gradients(nudged, self.sample, _expected_outcome)[1]
         hessian = (gradients[-1] - gradients[:-1]) / _NUDGE
-        return Curvature(last.own, (), sparse.csr_array((hessian + hessian.T) / 2))
+        return Curvature(last.local_precision, (), sparse.csr_array((hessian + hessian.T) / 2))
 
     def exposure(self) -> np.ndarray:
-        return np.full((2, len(self.unknowns.weights)), float(len(self.rows)))
+        return np.full((2, len(self.variables.weights)), float(len(self.rows)))
 
 
-def _expected_outcome(site: Site) -> Tensor | None:
+def _expected_outcome(site: Observation) -> Tensor | None:
     """For clicks, their chances at the last draw.
 
     The likelihood is linear in them, so its Hessian is then the Fisher information. That is never
@@ -118,11 +123,11 @@ def _expected_outcome(site: Site) -> Tensor | None:
     return clicks.mean[-1].detach() if isinstance(clicks, Logistic) else site.value
 
 
-def _inclusion_chances(rows: Rows, heads: tuple[Head, ...]) -> np.ndarray:
+def _inclusion_chances(rows: EncodedLog, predictors: tuple[LinearPredictor, ...]) -> np.ndarray:
     """Each page's chance of being sampled: enough for the rarest weight that it touches."""
     lengths = np.diff(rows.starts)
     rarest = np.bincount(lengths)[::-1].cumsum()[::-1][lengths]  # pages as long, or longer
-    for term in (term for head in heads for term in head.terms):
+    for term in (term for predictor in predictors for term in predictor.terms):
         if (places := term.lookup(rows.column)[0]) is not None:
             shown = np.bincount(places)[places]
             rarest = np.minimum(rarest, np.minimum.reduceat(shown, rows.starts[:-1]))

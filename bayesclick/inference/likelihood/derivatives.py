@@ -12,7 +12,7 @@ from torch import Tensor
 from bayesclick.inference.likelihood.batching import Batch
 from bayesclick.inference.primitives import link, run
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.terms import Head
+from bayesclick.inference.terms import LinearPredictor
 
 _LOG_PEAK = -math.log(2 * math.pi) / 2
 
@@ -30,13 +30,15 @@ class Derivatives(NamedTuple):
 class Drawn:
     """One head in one batch, at [draw, context] `scores`."""
 
-    def __init__(self, head: Head, batch: Batch, scores: Tensor, by_result: bool = False) -> None:
-        self.head, self.batch, self.by_result = head, batch, by_result
-        _, places, self.results = batch.reach[head.name]
+    def __init__(
+        self, predictor: LinearPredictor, batch: Batch, scores: Tensor, by_result: bool = False
+    ) -> None:
+        self.predictor, self.batch, self.by_result = predictor, batch, by_result
+        _, places, self.results = batch.reach[predictor.name]
         self.places = None if places is None else places.long()
         shared = batch.rule.dealt and places is None  # by pages that meet either draw
         self.scores = scores.mean(0, keepdim=True) if shared else scores
-        self.value = self.at_results(link(head, self.scores))
+        self.value = self.at_results(link(predictor, self.scores))
         self.uses: list[Tensor] = []
 
     def at_results(self, values: Tensor) -> Tensor:
@@ -67,7 +69,7 @@ class Drawn:
     def density(self) -> Tensor:
         """The link's slope."""
         x = self.scores
-        if self.head.link != "probit":
+        if self.predictor.link != "probit":
             return torch.ones_like(x)
         exponent = torch.addcmul(x.new_tensor(_LOG_PEAK), x, x, value=-0.5)
         return exponent.clamp_min_(-30).exp_()  # denormal numbers are slow
@@ -85,7 +87,7 @@ def log_likelihood(model: Program, batch: Batch, drawn: dict[str, Drawn]) -> Ten
         name = next((name for name, tensor in given.items() if tensor is chance), None)
         return drawn[name].use() if name and model.coupling == "page" else chance
 
-    sites = run(model, batch.pages, lambda head, _: given[head.name], reuse).values()
+    sites = run(model, batch.pages, lambda predictor, _: given[predictor.name], reuse).values()
     by_page = reduce(add, (site.distribution.log_prob(site.value) for site in sites))
     return by_page if batch.repeats is None else by_page * batch.repeats
 
@@ -93,7 +95,7 @@ def log_likelihood(model: Program, batch: Batch, drawn: dict[str, Drawn]) -> Ten
 @torch.enable_grad()
 def differentiate(
     model: Program,
-    heads: tuple[Head, ...],
+    predictors: tuple[LinearPredictor, ...],
     batch: Batch,
     draws: dict[str, Tensor],
     wanted: Collection[Block],
@@ -108,7 +110,10 @@ def differentiate(
         The pairs of heads whose curvature to find. Where results are coupled, only a head's own.
     """
     linear = model.coupling != "rows"  # a page's probability, in each use of a result's chance
-    drawn = {head.name: Drawn(head, batch, draws[head.name], not linear) for head in heads}
+    drawn = {
+        predictor.name: Drawn(predictor, batch, draws[predictor.name], not linear)
+        for predictor in predictors
+    }
     expected = log_likelihood(model, batch, drawn).sum(-1)
     twice = [(k, j) for k, j in wanted if k != j or not linear]
     first = _by_use(expected.sum(), drawn, list(drawn), create_graph=bool(twice))
@@ -122,7 +127,7 @@ def differentiate(
             if (name, name) in wanted:
                 own = _squared(first[name], batch) if linear else second.pop((name, name))
                 own = each.by_context(own) * each.density.square()
-                if each.head.link == "probit":  # the link's own bend
+                if each.predictor.link == "probit":  # the link's own bend
                     own.addcmul_(by_draw, each.scores)
                 curvature[name, name] = each.averaged(own)
         for (k, j), values in second.items():

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.arrays import distinct, representatives, run_starts
-from bayesclick.data.encoded import Rows
+from bayesclick.data.arrays import representatives, run_starts, unique_inverse
+from bayesclick.data.encoded import EncodedLog
 
 _SHALLOW = 256  # ranks below this are their own digits
 
@@ -15,7 +15,7 @@ _SHALLOW = 256  # ranks below this are their own digits
 class Keys:
     """Results have the same one of `keys` if they agree on the columns in `reads`."""
 
-    def __init__(self, rows: Rows, reads: Collection[str]) -> None:
+    def __init__(self, rows: EncodedLog, reads: Collection[str]) -> None:
         self.rows, ranks = rows, [name for name in ("rank", "last_click") if name in reads]
         self.named = sorted({"pair" if k in rows.by_pair else k for k in reads} - set(ranks))
         keys, size = rows.columns["pair"], len(rows.keys)
@@ -24,7 +24,7 @@ class Keys:
         features = [name for name in self.named if name != "pair"]
         for name in features:
             codes, values = pd.factorize(rows.columns[name], use_na_sentinel=False)
-            variants, keys = distinct(keys.astype(np.int64) * len(values) + codes)
+            variants, keys = unique_inverse(keys.astype(np.int64) * len(values) + codes)
             size = len(variants)
         self.example = representatives(keys, size) if features else None
         self.digits: dict[str, np.ndarray] = {}
@@ -33,14 +33,14 @@ class Keys:
             if rows.deepest < _SHALLOW:
                 self.digits[name], places = np.arange(rows.deepest + 1, dtype=np.int32), column
             else:
-                self.digits[name], places = distinct(column)
+                self.digits[name], places = unique_inverse(column)
             size *= len(self.digits[name])
             keys = keys.astype(np.int32 if size < 2**30 else np.int64, copy=False)
             keys = keys * len(self.digits[name])
             keys += places
         self.keys = keys
 
-    def decode(self, keys: np.ndarray) -> Rows:
+    def decode(self, keys: np.ndarray) -> EncodedLog:
         """What these keys stand for, as pages of one result."""
         columns = {}
         for name, values in reversed(self.digits.items()):
@@ -56,7 +56,7 @@ class Keys:
             self.rows, starts=np.arange(len(keys) + 1), columns=columns, reach=self.rows.deepest
         )
 
-    def merged(self) -> tuple[Rows, np.ndarray]:
+    def merged(self) -> tuple[EncodedLog, np.ndarray]:
         """One result for each key and outcome, in order of key, and how many it stands for."""
         ordered = self.keys * 2
         ordered += self.rows.columns["click"]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 
 # Impressions of a pair: below the first its posterior is wide, and above the second narrow.
 _THIN, _THICK = 30, 200
@@ -48,7 +48,7 @@ class Kind(Enum):
         return Rule(tensor(nodes[:, None]), tensor(shares / shares[: self.value].sum()), dealt)
 
 
-def page_order(rows: Rows, shown: np.ndarray) -> np.ndarray:
+def page_order(rows: EncodedLog, shown: np.ndarray) -> np.ndarray:
     """A key that sorts pages by the rule they need, then by query, so a batch meets few pairs."""
     query, top = rows.by_pair["query"], rows.column("pair", rows.starts[:-1])
     typical = np.bincount(query, shown**2) / np.bincount(query, shown).clip(1)

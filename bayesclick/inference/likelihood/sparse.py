@@ -11,9 +11,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.guide.sites import Curvature
-from bayesclick.inference.guide.variables import Unknowns
+from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.guide.weights import weighted_square
 from bayesclick.inference.likelihood.batching import Layout
 from bayesclick.inference.likelihood.derivatives import Block, Derivatives, differentiate
@@ -31,10 +31,10 @@ class Pass(NamedTuple):
     scores: Scores
     derivatives: Derivatives
     gradient: np.ndarray
-    own: np.ndarray
+    local_precision: np.ndarray
 
 
-def _coins(contexts: Rows, mixers: np.ndarray) -> np.ndarray:
+def _coins(contexts: EncodedLog, mixers: np.ndarray) -> np.ndarray:
     """Random bits that depend on the context alone, and not on which batch or shard holds it."""
     columns, state = contexts.columns, np.ones(len(contexts), np.uint64)
     if "pair" in columns:
@@ -53,46 +53,57 @@ class Sweep:
     def __init__(
         self,
         model: Program,
-        rows: Rows,
-        unknowns: Unknowns,
+        rows: EncodedLog,
+        variables: Variables,
         rng: np.random.Generator,
         device: torch.device,
     ) -> None:
-        self.model, self.unknowns, self.device = model, unknowns, device
+        self.model, self.variables, self.device = model, variables, device
         # Broader heads last: a cross term is exact when taken along the broader of its two heads.
-        self.heads = tuple(sorted(unknowns.heads, key=lambda head: (not head.local, head.constant)))
-        places = np.searchsorted(unknowns.pairs.keys, rows.keys)
-        self.layout = Layout(model, self.heads, rows, unknowns.pairs.counts[0, places], device)
-        self.local = {head.name: k for k, head in enumerate(unknowns.local_heads)}
+        self.predictors = tuple(
+            sorted(
+                variables.predictors,
+                key=lambda predictor: (not predictor.local, predictor.constant),
+            )
+        )
+        places = np.searchsorted(variables.pairs.keys, rows.keys)
+        self.layout = Layout(
+            model, self.predictors, rows, variables.pairs.counts[0, places], device
+        )
+        self.local = {predictor.name: k for k, predictor in enumerate(variables.local_predictors)}
         self.pair, self.designs, self.signs = {}, {}, {}
         mixers = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
-        for bit, head in enumerate(self.heads):
-            contexts = self.layout.contexts[head.name]
+        for bit, predictor in enumerate(self.predictors):
+            contexts = self.layout.contexts[predictor.name]
             coins = (_coins(contexts, mixers) >> bit % 32 & 1).astype(np.int8)
-            self.signs[head.name] = self._tensor(coins * 2 - 1)
-            if head.local:
-                self.pair[head.name] = torch.from_numpy(places[contexts.columns["pair"]]).to(device)
-            if head.direct_terms:
-                self.designs[head.name] = unknowns.weights.design(
-                    head, head.direct_terms, rows, contexts.column, len(contexts)
+            self.signs[predictor.name] = self._tensor(coins * 2 - 1)
+            if predictor.local:
+                self.pair[predictor.name] = torch.from_numpy(places[contexts.columns["pair"]]).to(
+                    device
+                )
+            if predictor.direct_terms:
+                self.designs[predictor.name] = variables.weights.design(
+                    predictor, predictor.direct_terms, rows, contexts.column, len(contexts)
                 )
         self._squared = {name: design.power(2) for name, design in self.designs.items()}
         self._add_parts()
 
-    def at_contexts(self, head: str, by_pair: np.ndarray) -> Tensor:
-        return self._tensor(by_pair).index_select(0, self.pair[head])
+    def at_contexts(self, predictor: str, by_pair: np.ndarray) -> Tensor:
+        return self._tensor(by_pair).index_select(0, self.pair[predictor])
 
     def _add_parts(self) -> None:
         self.offsets = {
-            head.name: self._tensor(self.unknowns.part_moments(head, self.layout.rows)[0])
-            for head in self.heads
-            if head.part_terms and not head.local
+            predictor.name: self._tensor(
+                self.variables.component_moments(predictor, self.layout.rows)[0]
+            )
+            for predictor in self.predictors
+            if predictor.component_terms and not predictor.local
         }
 
-    def of(self, unknowns: Unknowns) -> "Sweep":
+    def of(self, variables: Variables) -> "Sweep":
         """The same chunk, for the same unknowns with other parts."""
         sweep = copy.copy(self)
-        sweep.unknowns = unknowns
+        sweep.variables = variables
         sweep._add_parts()
         return sweep
 
@@ -102,15 +113,15 @@ class Sweep:
     def _scores_of(
         self, name: str, point: np.ndarray, designs: dict[str, sparse.csr_array]
     ) -> Tensor:
-        totals, shared = self.unknowns.split(point)
+        totals, shared = self.variables.split(point)
         parts = [self.at_contexts(name, totals[self.local[name]])] if name in self.local else []
         if name in designs:
             parts.append(self._tensor(designs[name] @ shared))
         return reduce(add, parts) if parts else torch.zeros_like(self.signs[name])
 
-    def _by_pair(self, head: str, values: Tensor) -> np.ndarray:
-        sums = values.new_zeros(len(self.unknowns.pairs))
-        return sums.scatter_add_(0, self.pair[head], values).cpu().numpy()
+    def _by_pair(self, predictor: str, values: Tensor) -> np.ndarray:
+        sums = values.new_zeros(len(self.variables.pairs))
+        return sums.scatter_add_(0, self.pair[predictor], values).cpu().numpy()
 
     def _visit(self, scores: Scores, wanted: Collection[Block] = ()) -> Derivatives:
         """Every batch's derivatives, joined."""
@@ -120,7 +131,7 @@ class Sweep:
             for name, (mean, offset) in scores.items():
                 span = batch.reach[name].contexts
                 draws[name] = mean[span].addcmul(offset[span], batch.rule.nodes)
-            found.append(differentiate(self.model, self.heads, batch, draws, wanted))
+            found.append(differentiate(self.model, self.predictors, batch, draws, wanted))
         none = torch.zeros(0, device=self.device)  # a shard may have no pages
         return Derivatives(
             sum((each.expected for each in found), none.sum().double()),
@@ -129,7 +140,7 @@ class Sweep:
         )
 
     def _gradient(self, slope: dict[str, Tensor]) -> np.ndarray:
-        shared = np.zeros(len(self.unknowns.weights))
+        shared = np.zeros(len(self.variables.weights))
         for name, design in self.designs.items():
             shared += design.T @ slope[name].cpu().numpy()
         return np.concatenate([*(self._by_pair(name, slope[name]) for name in self.local), shared])
@@ -143,10 +154,10 @@ class Sweep:
         """
         coupled = self.model.coupling == "page"
         return [
-            (head.name, other.name)
-            for i, head in enumerate(self.heads)
-            for other in self.heads[i:]
-            if other is head or (other.constant if coupled else not other.local)
+            (predictor.name, other.name)
+            for i, predictor in enumerate(self.predictors)
+            for other in self.predictors[i:]
+            if other is predictor or (other.constant if coupled else not other.local)
         ]
 
     def __call__(self, point: np.ndarray, variance: np.ndarray, thorough: bool = False) -> Pass:
@@ -164,7 +175,7 @@ class Sweep:
         along = thorough and self.model.coupling != "page"
         found = self._visit(scores, self._all_blocks if along else wanted)
         own = np.array([self._by_pair(k, found.curvature[k, k]) for k in self.local], float)
-        own = own.reshape(len(wanted), len(self.unknowns.pairs))
+        own = own.reshape(len(wanted), len(self.variables.pairs))
         return Pass(scores, found, self._gradient(found.slope), own)
 
     def _blocks(self, last: Pass) -> dict[Block, Tensor]:
@@ -182,7 +193,7 @@ class Sweep:
 
     def curvature(self, last: Pass) -> Curvature:
         """The full curvature at the point of an earlier pass."""
-        pairs, size = len(self.unknowns.pairs), len(self.unknowns.weights)
+        pairs, size = len(self.variables.pairs), len(self.variables.weights)
         cross = [sparse.csr_array((pairs, size))] * len(self.local)
         shared = sparse.csr_array((size, size))
         for (k, j), block in self._blocks(last).items():
@@ -203,11 +214,11 @@ class Sweep:
                     sparse.csr_array((values, (left, right)), shape) @ design
                 )
                 shared = shared + part + part.T
-        return Curvature(last.own, tuple(cross), shared)
+        return Curvature(last.local_precision, tuple(cross), shared)
 
     def nudge(self, direction: np.ndarray) -> float:
         """How far to go along a direction for a finite difference."""
-        return NUDGE / max(self.unknowns.team.gather(np.abs(direction).max()))
+        return NUDGE / max(self.variables.collective.all_gather(np.abs(direction).max()))
 
     def shifted(self, scores: Scores, step: np.ndarray) -> Scores:
         return {
@@ -224,4 +235,6 @@ class Sweep:
     def exposure(self) -> np.ndarray:
         """[2, weight]: each weight's multiplier, and its square, summed over impressions."""
         rows, shown = self.layout.rows, self.layout.repeats
-        return self.unknowns.weights.exposure(self.heads, rows, rows.columns.get("count", shown))
+        return self.variables.weights.exposure(
+            self.predictors, rows, rows.columns.get("count", shown)
+        )

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from bayesclick.data.encoded import queries_of
-from bayesclick.inference.guide.local import Tier
+from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature
-from bayesclick.inference.guide.variables import Precisions, Unknowns, dot
+from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.likelihood.batching import Batch
 from bayesclick.inference.likelihood.derivatives import Drawn, log_likelihood
 from bayesclick.inference.likelihood.sparse import Pass, Scores, Sweep
-from bayesclick.inference.optim.newton import System
+from bayesclick.inference.optim.newton import NewtonSystem
 
 _ENOUGH_BATCHES = 12  # a sample of this many measures a sum over all queries
 _OVERLAP_RANGE = -3.0, 0.85
@@ -31,50 +31,56 @@ class Mended(NamedTuple):
     step: np.ndarray
 
 
-def overlaps(sweep: Sweep, found: Pass, tiers: list[Tier]) -> dict[str, float]:
-    """Each local head's `Tier.overlap`, over the queries whose weights are still uncertain."""
-    unknowns, result = sweep.unknowns, {}
-    for k, (head, tier) in enumerate(zip(unknowns.local_heads, tiers, strict=True)):
+def overlaps(sweep: Sweep, found: Pass, local_blocks: list[LocalBlock]) -> dict[str, float]:
+    """Each `LocalBlock.overlap`, over the queries whose weights are still uncertain."""
+    variables, result = sweep.variables, {}
+    for k, (predictor, local_block) in enumerate(
+        zip(variables.local_predictors, local_blocks, strict=True)
+    ):
         direction = np.zeros_like(found.gradient)
-        unknowns.split(direction)[0][k] = tier.follows
-        exact = unknowns.split(sweep.along(found, direction))[0][k]
-        voice = tier.follows * tier.queries.spread(tier.query_slack**2)
-        sums = dot(voice, exact), dot(voice, found.own[k] * tier.follows)
-        together, apart = unknowns.team.sum(np.array(sums))
-        result[head.name] = (
+        variables.split(direction)[0][k] = local_block.shrinkage
+        exact = variables.split(sweep.along(found, direction))[0][k]
+        voice = local_block.shrinkage * local_block.queries.spread(
+            local_block.query_conditional_variance**2
+        )
+        sums = dot(voice, exact), dot(voice, found.local_precision[k] * local_block.shrinkage)
+        together, apart = variables.collective.all_reduce(np.array(sums))
+        result[predictor.name] = (
             float(np.clip(1 - together / apart, *_OVERLAP_RANGE)) if apart > 0 else 0.0
         )
     return result
 
 
-def stiffened(found: Pass, unknowns: Unknowns, precisions: Precisions) -> Pass:
+def stiffened(found: Pass, variables: Variables, precisions: Precisions) -> Pass:
     """The pass with more curvature in each head whose overlap is negative.
 
     Chances that multiply down a page, as that of going on after a skip does, reinforce each other.
     A step by each one's own curvature would overshoot several times over.
     """
-    for k, head in enumerate(unknowns.local_heads):
-        if (overlap := precisions.get(head.name, 0.0)) < 0:
-            found.own[k] *= 1 - overlap
-            found.derivatives.curvature[head.name, head.name].mul_(1 - overlap)
+    for k, predictor in enumerate(variables.local_predictors):
+        if (overlap := precisions.get(predictor.name, 0.0)) < 0:
+            found.local_precision[k] *= 1 - overlap
+            found.derivatives.curvature[predictor.name, predictor.name].mul_(1 - overlap)
     return found
 
 
 def all_mended(sweep: Sweep) -> bool:
     """Whether `mended` measures every shared weight's curvature, so old cross terms will do."""
-    heads = sweep.unknowns.heads
-    chain = sweep.model.coupling == "page" and any(head.local for head in heads)
-    return chain and all(head.constant or not head.direct_terms for head in heads)
+    predictors = sweep.variables.predictors
+    chain = sweep.model.coupling == "page" and any(predictor.local for predictor in predictors)
+    return chain and all(
+        predictor.constant or not predictor.direct_terms for predictor in predictors
+    )
 
 
-def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: System) -> Mended:
+def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: NewtonSystem) -> Mended:
     """The corrections at the point of `found`. `system` is corrected in place."""
-    unknowns, local = sweep.unknowns, curvature.own.size
-    weights, gradient = unknowns.weights, np.zeros_like(found.gradient)
-    heads = [head for head in unknowns.heads if head.constant]
-    if sweep.model.coupling != "page" or not heads or not unknowns.local_heads:
+    variables, local = sweep.variables, curvature.local_precision.size
+    weights, gradient = variables.weights, np.zeros_like(found.gradient)
+    predictors = [predictor for predictor in variables.predictors if predictor.constant]
+    if sweep.model.coupling != "page" or not predictors or not variables.local_predictors:
         return Mended(curvature, gradient, gradient)
-    numbers = np.array([weights.members(h.table(t))[0] for h in heads for t in h.terms])
+    numbers = np.array([weights.members(h.table(t))[0] for h in predictors for t in h.terms])
     units = np.zeros((len(numbers), len(gradient)))
     units[np.arange(len(numbers)), local + numbers] = 1
     ridges = np.array([system.solve(unit) for unit in units])
@@ -84,26 +90,30 @@ def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: System) -> M
     missing = [sweep.along(found, ridge) - curvature @ ridge for ridge in ridges]
     change = np.einsum("ax,bx->ab", ridges, missing)
     change = (change + change.T) / 2
-    gradient[local + numbers] = slope = _shared_doubt(sweep, found.scores, system.tiers, ridges)
+    gradient[local + numbers] = slope = _shared_doubt(
+        sweep, found.scores, system.local_blocks, ridges
+    )
 
-    places = np.searchsorted(weights.few, numbers)
-    system.block[np.ix_(places, places)] += unknowns.team.sum(change)
+    places = np.searchsorted(weights.dense, numbers)
+    system.block[np.ix_(places, places)] += variables.collective.all_reduce(change)
     system.refactor()
-    step = system.solve(np.einsum("a,ax->x", unknowns.team.sum(slope), units))
+    step = system.solve(np.einsum("a,ax->x", variables.collective.all_reduce(slope), units))
     return Mended(curvature.plus(numbers, change), gradient, step)
 
 
 def _shared_doubt(
-    sweep: Sweep, scores: Scores, tiers: list[Tier], ridges: np.ndarray
+    sweep: Sweep, scores: Scores, local_blocks: list[LocalBlock], ridges: np.ndarray
 ) -> np.ndarray:
     """The slope, along the ridges, of what a pass misses by drawing a query's pairs apart."""
     together = {}
-    for k, (head, tier) in enumerate(zip(sweep.unknowns.local_heads, tiers, strict=True)):
+    for k, (predictor, local_block) in enumerate(
+        zip(sweep.variables.local_predictors, local_blocks, strict=True)
+    ):
         # A sign for each query and head, so that heads are not correlated with one another.
-        queries = queries_of(sweep.unknowns.pairs.keys[tier.queries.starts])
-        spread = (1 - 2 * (queries >> k & 1)) * np.sqrt(tier.query_variance)
-        together[head.name] = sweep.at_contexts(
-            head.name, tier.follows * tier.queries.spread(spread)
+        queries = queries_of(sweep.variables.pairs.keys[local_block.queries.starts])
+        spread = (1 - 2 * (queries >> k & 1)) * np.sqrt(local_block.query_variance)
+        together[predictor.name] = sweep.at_contexts(
+            predictor.name, local_block.shrinkage * local_block.queries.spread(spread)
         )
     steps = np.array([sweep.nudge(ridge) for ridge in ridges])
     points = [scores, *(sweep.shifted(scores, s * r) for s, r in zip(steps, ridges, strict=True))]
@@ -117,12 +127,12 @@ def _shared_doubt(
 def _gain(sweep: Sweep, batch: Batch, scores: Scores, together: dict[str, Tensor]) -> float:
     """The log-likelihood with a query's pairs moving `together`, less that with them scrambled."""
     drawn = {}
-    for head in sweep.heads:
-        span = batch.reach[head.name].contexts
-        mean, offset = (x[span] for x in scores[head.name])
-        common = together[head.name][span] if head.local else 0 * mean
+    for predictor in sweep.predictors:
+        span = batch.reach[predictor.name].contexts
+        mean, offset = (x[span] for x in scores[predictor.name])
+        common = together[predictor.name][span] if predictor.local else 0 * mean
         scrambled = common * offset.sign()
         draws = mean + torch.stack([common, -common, scrambled, -scrambled])
-        drawn[head.name] = Drawn(head, batch, draws)
+        drawn[predictor.name] = Drawn(predictor, batch, draws)
     each = log_likelihood(sweep.model, batch, drawn)
     return float((each[:2] - each[2:]).sum(dtype=torch.float64)) / 2

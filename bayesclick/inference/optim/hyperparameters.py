@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from bayesclick.inference.guide.local import Tier
-from bayesclick.inference.guide.variables import Precisions, Unknowns, dot
-from bayesclick.inference.optim.newton import System
+from bayesclick.inference.guide.local import LocalBlock
+from bayesclick.inference.guide.variables import Precisions, Variables, dot
+from bayesclick.inference.optim.newton import NewtonSystem
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 from bayesclick.inference.terms import PAIR, QUERY
 
 
-class Scales:
+class Hyperparameters:
     """The learned log precisions of `tables`, at one point.
 
     Attributes
@@ -22,32 +22,40 @@ class Scales:
 
     def __init__(
         self,
-        unknowns: Unknowns,
+        variables: Variables,
         tables: tuple[str, ...],
         point: np.ndarray,
-        tiers: list[Tier],
+        local_blocks: list[LocalBlock],
         precisions: Precisions,
         variance: np.ndarray,
     ) -> None:
-        self.unknowns, self.tables = unknowns, tables
-        weights, (totals, shared) = unknowns.weights, unknowns.split(point)
+        self.variables, self.tables = variables, tables
+        weights, (totals, shared) = variables.weights, variables.split(point)
         # For each table: how much of its weights the evidence fixes, that squared, and their size.
         sums, self.tugs = np.zeros((len(tables), 3)), list[tuple[int, int, np.ndarray]]()
-        for k, (head, tier) in enumerate(zip(unknowns.local_heads, tiers, strict=True)):
-            query, own = tier.split(totals[k] - unknowns.centre(k, shared))
+        for k, (predictor, local_block) in enumerate(
+            zip(variables.local_predictors, local_blocks, strict=True)
+        ):
+            query, own = local_block.split(totals[k] - variables.centre(k, shared))
             parts = zip(
-                (PAIR, QUERY), tier.determined(), (own, query), tier.tugs(query, own), strict=True
+                (PAIR, QUERY),
+                local_block.determined(),
+                (own, query),
+                local_block.tugs(query, own),
+                strict=True,
             )
             for term, fixed, values, tug in parts:
-                if head.table(term) in tables:
-                    j = tables.index(head.table(term))
+                if predictor.table(term) in tables:
+                    j = tables.index(predictor.table(term))
                     sums[j] = fixed.sum(), dot(fixed, fixed), dot(values, values)
-                    if term is PAIR and head.part_terms:
-                        sums[j, 2] += ((1 - tier.follows) ** 2 * tier.doubt).sum()
+                    if term is PAIR and predictor.component_terms:
+                        sums[j, 2] += (
+                            (1 - local_block.shrinkage) ** 2 * local_block.prior_mean_variance
+                        ).sum()
                     self.tugs.append((j, k, tug))
-        sums = unknowns.team.sum(sums)
+        sums = variables.collective.all_reduce(sums)
 
-        prior, offset = unknowns.shared_precision(precisions), shared - weights.prior_mean
+        prior, offset = variables.shared_precision(precisions), shared - weights.prior_mean
         fixed = (1 - prior * variance).clip(0)
         self.place = weights.each(
             tables.index(t) if t in tables else len(tables) for t in weights.terms
@@ -65,25 +73,30 @@ class Scales:
     def _by_table(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.place, values, len(self.tables) + 1)[:-1]
 
-    def solve(self, system: System, gradient: np.ndarray) -> np.ndarray:
+    def solve(self, system: NewtonSystem, gradient: np.ndarray) -> np.ndarray:
         """The Newton step in the means and then the log precisions, with their cross terms."""
-        unknowns, size = self.unknowns, len(gradient) - len(self.tables)
+        variables, size = self.variables, len(gradient) - len(self.tables)
         step = system.solve(gradient[:size])
         if not self.tables:
             return step
-        totals, shared = unknowns.split(step)
+        totals, shared = variables.split(step)
         through_means = np.zeros(len(self.tables))
-        offsets = [total - unknowns.centre(k, shared, 0) for k, total in enumerate(totals)]
+        offsets = [total - variables.centre(k, shared, 0) for k, total in enumerate(totals)]
         for j, k, tug in self.tugs:
             through_means[j] = dot(tug, offsets[k])
-        through_means = unknowns.team.sum(through_means) + self._by_table(self.shared_tug * shared)
+        through_means = variables.collective.all_reduce(through_means) + self._by_table(
+            self.shared_tug * shared
+        )
         rescale = (gradient[size:] + through_means) / self.information
 
         pulled = np.zeros(size)
-        local, shared = unknowns.split(pulled)
+        local, shared = variables.split(pulled)
         for j, k, tug in self.tugs:
             local[k] += rescale[j] * tug
-        for (numbers, multipliers), pull in zip(unknowns.centres, local, strict=True):
+        for (numbers, multipliers), pull in zip(variables.centres, local, strict=True):
             shared[numbers] -= np.einsum("wp,p->w", multipliers, pull)
-        shared[:] = unknowns.team.sum(shared) + np.r_[rescale, 0][self.place] * self.shared_tug
+        shared[:] = (
+            variables.collective.all_reduce(shared)
+            + np.r_[rescale, 0][self.place] * self.shared_tug
+        )
         return np.r_[step + system.solve(pulled), rescale]

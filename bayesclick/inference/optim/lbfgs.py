@@ -8,7 +8,7 @@ import numpy as np
 _DEPTH = 10
 
 
-class Secants:
+class LBFGS:
     """`inner` is the inner product of two vectors, which may be spread over shards."""
 
     def __init__(self, inner: Callable[[np.ndarray, np.ndarray], float]) -> None:

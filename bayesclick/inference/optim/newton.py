@@ -5,7 +5,7 @@ import torch
 from scipy import sparse
 
 from bayesclick.inference.guide.sites import Curvature, scale_rows
-from bayesclick.inference.guide.variables import Precisions, Unknowns, coupling, dot
+from bayesclick.inference.guide.variables import Precisions, Variables, coupling, dot
 
 _MOST_CG_STEPS, _CG_TOLERANCE = 30, 1e-3
 
@@ -33,7 +33,7 @@ def _gram(matrix: sparse.csr_array, variance: np.ndarray) -> np.ndarray:
     return result
 
 
-class System:
+class NewtonSystem:
     """The joint precision of the unknowns, factored once and solved many times.
 
     Attributes
@@ -46,31 +46,36 @@ class System:
         Each shared weight's variance. For the many, it is given the other shared weights.
     """
 
-    def __init__(self, unknowns: Unknowns, curvature: Curvature, precisions: Precisions) -> None:
-        self.unknowns, team = unknowns, unknowns.team
-        self.tiers = unknowns.tiers(curvature.own, precisions)
-        self.prior = unknowns.shared_precision(precisions)
+    def __init__(self, variables: Variables, curvature: Curvature, precisions: Precisions) -> None:
+        self.variables, collective = variables, variables.collective
+        self.local_blocks = variables.local_blocks(curvature.local_precision, precisions)
+        self.prior = variables.shared_precision(precisions)
         self.links: list[sparse.csr_array] = []
         self.shared = curvature.shared
-        few, many = unknowns.weights.few, unknowns.weights.many
+        few, many = variables.weights.dense, variables.weights.diagonal
         block, diagonal = np.zeros((len(few), len(few))), np.zeros(len(self.prior))
-        for k, tier in enumerate(self.tiers):
-            link, corner = coupling(unknowns, k, tier, curvature.cross[k])
+        for k, local_block in enumerate(self.local_blocks):
+            link, corner = coupling(variables, k, local_block, curvature.cross_precision[k])
             self.links.append(link)
             self.shared = self.shared + corner
-            by_query = tier.queries.summing(tier.follows) @ link
-            for part, variance in ((link, tier.slack), (by_query, tier.query_slack)):
+            by_query = local_block.queries.summing(local_block.shrinkage) @ link
+            for part, variance in (
+                (link, local_block.conditional_variance),
+                (by_query, local_block.query_conditional_variance),
+            ):
                 block -= _gram(part[:, few] if len(many) else part, variance)
                 if len(many):
                     diagonal -= part.power(2).T @ variance
         block += (self.shared[few][:, few] if len(many) else self.shared).toarray()
-        self.block = team.sum(block) + np.diag(self.prior[few])
-        self.variance = 1 / (team.sum(diagonal + self.shared.diagonal()).clip(0) + self.prior)
+        self.block = collective.all_reduce(block) + np.diag(self.prior[few])
+        self.variance = 1 / (
+            collective.all_reduce(diagonal + self.shared.diagonal()).clip(0) + self.prior
+        )
         self.refactor()
 
     def refactor(self) -> None:
         """Factor `block`, again if it has been changed."""
-        unit = self.prior[self.unknowns.weights.few] ** -0.5
+        unit = self.prior[self.variables.weights.dense] ** -0.5
         whitened = torch.from_numpy(self.block * unit * unit[:, None])
         values, vectors = (x.numpy() for x in torch.linalg.eigh(whitened))
         # Far from the optimum curvature can be negative; no direction is left wider than its prior.
@@ -85,12 +90,14 @@ class System:
         return (axes[:, lacks] * amounts[lacks]) @ axes[:, lacks].T
 
     def _stiffen(self, added: float) -> None:
-        self.root = self._axes / np.sqrt(self._stiffness + added)
-        self.variance[self.unknowns.weights.few] = (self.root**2).sum(1)
+        self.covariance_factor = self._axes / np.sqrt(self._stiffness + added)
+        self.variance[self.variables.weights.dense] = (self.covariance_factor**2).sum(1)
 
     def restrain(self, gradient: np.ndarray, limit: float) -> None:
         """Stiffen the flattest directions until none of the few would step further than `limit`."""
-        slope = np.einsum("ij,i->j", self._axes, self.reduce(gradient)[self.unknowns.weights.few])
+        slope = np.einsum(
+            "ij,i->j", self._axes, self.reduce(gradient)[self.variables.weights.dense]
+        )
         for added in (0.0, *2.0 ** np.arange(60)):
             step = np.einsum("ij,j->i", self._axes, slope / (self._stiffness + added))
             if np.abs(step).max(initial=0) <= limit:
@@ -99,29 +106,33 @@ class System:
 
     def reduce(self, gradient: np.ndarray) -> np.ndarray:
         """The shared weights' gradient, once the local tier has taken its own step."""
-        local, shared = self.unknowns.split(gradient)
+        local, shared = self.variables.split(gradient)
         passed = np.zeros(len(shared))
-        for tier, link, slope in zip(self.tiers, self.links, local, strict=True):
-            passed += link.T @ tier.solve(slope)
-        return shared - self.unknowns.team.sum(passed)
+        for local_block, link, slope in zip(self.local_blocks, self.links, local, strict=True):
+            passed += link.T @ local_block.solve(slope)
+        return shared - self.variables.collective.all_reduce(passed)
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """The Newton step."""
-        weights, reduced = self.unknowns.weights, self.reduce(gradient)
-        shared = self._iterate(reduced) if len(weights.many) else self._precondition(reduced)
-        local = zip(self.tiers, self.links, self.unknowns.split(gradient)[0], strict=True)
+        weights, reduced = self.variables.weights, self.reduce(gradient)
+        shared = self._iterate(reduced) if len(weights.diagonal) else self._precondition(reduced)
+        local = zip(self.local_blocks, self.links, self.variables.split(gradient)[0], strict=True)
         return np.concatenate([*(t.solve(g - link @ shared) for t, link, g in local), shared])
 
     def _precondition(self, slope: np.ndarray) -> np.ndarray:
-        few, step = self.unknowns.weights.few, slope * self.variance
-        step[few] = np.einsum("ij,j->i", self.root, np.einsum("ij,i->j", self.root, slope[few]))
+        few, step = self.variables.weights.dense, slope * self.variance
+        step[few] = np.einsum(
+            "ij,j->i",
+            self.covariance_factor,
+            np.einsum("ij,i->j", self.covariance_factor, slope[few]),
+        )
         return step
 
     def _times(self, direction: np.ndarray) -> np.ndarray:
         product = self.shared @ direction
-        for tier, link in zip(self.tiers, self.links, strict=True):
-            product -= link.T @ tier.solve(link @ direction)
-        return self.unknowns.team.sum(product) + self.prior * direction
+        for local_block, link in zip(self.local_blocks, self.links, strict=True):
+            product -= link.T @ local_block.solve(link @ direction)
+        return self.variables.collective.all_reduce(product) + self.prior * direction
 
     def _iterate(self, slope: np.ndarray) -> np.ndarray:
         """Conjugate gradients: tables of many weights would each absorb the whole residual."""

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bayesclick.inference.guide.local import Tier
-from bayesclick.inference.guide.sites import Curvature, Quadratic
+from bayesclick.inference.guide.local import LocalBlock
+from bayesclick.inference.guide.sites import Curvature, GaussianSites
 from bayesclick.inference.likelihood.sparse import Pass
 from bayesclick.inference.optim.chain_corrections import all_mended, mended, overlaps
 from bayesclick.inference.optim.elbo import Objective, State
-from bayesclick.inference.optim.hyperparameters import Scales
-from bayesclick.inference.optim.lbfgs import Secants
-from bayesclick.inference.optim.newton import System
+from bayesclick.inference.optim.hyperparameters import Hyperparameters
+from bayesclick.inference.optim.lbfgs import LBFGS
+from bayesclick.inference.optim.newton import NewtonSystem
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ class Settled(NamedTuple):
     """`gradient` and `curvature` are the chunk's own, at `anchor`; `state` is one step further."""
 
     state: State
-    anchor: np.ndarray
+    expansion_point: np.ndarray
     gradient: np.ndarray
     curvature: Curvature
-    system: System
+    system: NewtonSystem
     elbo: list[float]
     converged: bool
 
@@ -46,13 +46,15 @@ class Settled(NamedTuple):
 class Settler(Objective):
     """Climbs to the ELBO's peak. If `warm`, the shared weights start near it."""
 
-    def __init__(self, sweep: Any, old: Quadratic, learn_scales: bool, warm: bool = False) -> None:
+    def __init__(
+        self, sweep: Any, old: GaussianSites, learn_scales: bool, warm: bool = False
+    ) -> None:
         super().__init__(sweep, old)
-        self.learned = self.unknowns.learned if learn_scales else ()
-        self.warm = warm and bool(self.unknowns.local_heads)
+        self.learned = self.variables.learned if learn_scales else ()
+        self.warm = warm and bool(self.variables.local_predictors)
 
     def run(
-        self, state: State, passes: int, tolerance: float, tick: Callable[[], object]
+        self, state: State, passes: int, tolerance: float, callback: Callable[[], object]
     ) -> Settled:
         climb = _Climb(self, state)
         for count in range(1, passes + 1):
@@ -65,8 +67,8 @@ class Settler(Objective):
                 if converged or last:
                     break
                 climb.go()
-            tick()
-        tick()
+            callback()
+        callback()
         return climb.settled(converged)
 
 
@@ -76,28 +78,32 @@ class _Climb:
     found: Pass
     gradient: np.ndarray
     curvature: Curvature
-    system: System
+    system: NewtonSystem
 
     def __init__(self, settler: Settler, state: State) -> None:
-        self.settler, self.unknowns, self.sweep = settler, settler.unknowns, settler.sweep
+        self.settler, self.variables, self.sweep = settler, settler.variables, settler.sweep
         self.state = self.accepted = state
-        self.secants, self.elbos = Secants(settler.inner), list[float]()
+        self.secants, self.elbos = LBFGS(settler.inner), list[float]()
         self.move = self.slope = np.zeros(0)
         self.drift, self.travelled, self.retreats, self.stale = np.inf, np.inf, 0, True
         self.overlap_unknown = self.sweep.model.coupling == "page" and any(
-            head.name not in state.precisions for head in self.unknowns.local_heads
+            predictor.name not in state.precisions for predictor in self.variables.local_predictors
         )
 
     def place_pairs(self) -> None:
         """A pass that moves the pairs alone, and so needs no cross terms."""
         elbo, gradient, found = self.settler.evaluate(self.state, False)
-        own, slopes = self.settler.own(found), self.unknowns.split(gradient)[0]
-        tiers = self.unknowns.tiers(own + np.abs(slopes) * _DAMPING, self.state.precisions)
+        own, slopes = self.settler.local_precision(found), self.variables.split(gradient)[0]
+        local_blocks = self.variables.local_blocks(
+            own + np.abs(slopes) * _DAMPING, self.state.precisions
+        )
         self.move = np.zeros(len(gradient) + len(self.settler.learned))
-        for step, tier, slope in zip(self.unknowns.split(self.move)[0], tiers, slopes, strict=True):
-            tier.solve(slope).clip(-_STEP_LIMIT, _STEP_LIMIT, out=step)
+        for step, local_block, slope in zip(
+            self.variables.split(self.move)[0], local_blocks, slopes, strict=True
+        ):
+            local_block.solve(slope).clip(-_STEP_LIMIT, _STEP_LIMIT, out=step)
         self.elbos.append(elbo)
-        self.state, self.slope = replace(self.state, own=own), gradient
+        self.state, self.slope = replace(self.state, local_precision=own), gradient
         self.go()
 
     def evaluate(self, last: bool) -> bool:
@@ -133,44 +139,52 @@ class _Climb:
 
     def measure(self, count: int) -> None:
         """Take the variances from the pass, and the cross terms if they are stale."""
-        settler, state, own = self.settler, self.state, self.settler.own(self.found)
+        settler, state, own = self.settler, self.state, self.settler.local_precision(self.found)
         state = replace(
-            state, own=own if count < 3 else state.own + _RELAXATION * (own - state.own)
+            state,
+            local_precision=own
+            if count < 3
+            else state.local_precision + _RELAXATION * (own - state.local_precision),
         )
         if self.stale:
             self.curvature = settler.curvature(self.found)
             total = settler.old.curvature + self.curvature
             self.system, self.drift = self._damped(total), 0.0
-            diagonal = settler.team.sum(total.shared.diagonal()).clip(0)
+            diagonal = settler.collective.all_reduce(total.shared.diagonal()).clip(0)
             state = replace(state, diagonal=np.maximum(diagonal, state.diagonal / 2))
         if self.overlap_unknown and count > 2 and self.travelled < _NEARBY:
-            tiers, self.overlap_unknown = self.unknowns.tiers(state.own, state.precisions), False
-            measured = overlaps(self.sweep, self.found, tiers)
+            local_blocks, self.overlap_unknown = (
+                self.variables.local_blocks(state.local_precision, state.precisions),
+                False,
+            )
+            measured = overlaps(self.sweep, self.found, local_blocks)
             state = replace(state, precisions=state.precisions | measured)
         self.state = state
 
-    def _damped(self, total: Curvature) -> System:
+    def _damped(self, total: Curvature) -> NewtonSystem:
         """The system for a step.
 
         Curvature is least to be trusted where the gradient is large, so the gradient's size is
         added to it. That bounds each step, and vanishes at the optimum.
         """
-        local, shared = self.unknowns.split(np.abs(self.gradient) * _DAMPING)
-        added = sparse.diags_array(shared / self.settler.team.size, format="csr")
-        damped = Curvature(total.own + local, total.cross, total.shared + added)
-        system = System(self.unknowns, damped, self.state.precisions)
+        local, shared = self.variables.split(np.abs(self.gradient) * _DAMPING)
+        added = sparse.diags_array(shared / self.settler.collective.size, format="csr")
+        damped = Curvature(
+            total.local_precision + local, total.cross_precision, total.shared + added
+        )
+        system = NewtonSystem(self.variables, damped, self.state.precisions)
         system.restrain(self.gradient, _STEP_LIMIT / 2)
         return system
 
     def plan(self, count: int, last: bool, tolerance: float) -> bool:
         """Choose the next move, and say whether it is too small to be worth another pass."""
         state, system, nearby = self.state, self.system, self.travelled < _NEARBY
-        tiers = self.unknowns.tiers(state.own, state.precisions)
-        scales = Scales(
-            self.unknowns,
+        local_blocks = self.variables.local_blocks(state.local_precision, state.precisions)
+        scales = Hyperparameters(
+            self.variables,
             self.settler.learned,
             state.point,
-            tiers,
+            local_blocks,
             state.precisions,
             system.variance,
         )
@@ -183,7 +197,11 @@ class _Climb:
             step = self.secants.step(self.slope, partial(scales.solve, system))
         else:  # scales would absorb an error in the means
             step = np.r_[system.solve(self.gradient), 0 * scales.gradient]
-        size, self.move, self.retreats = self._size(step, tiers, scales), self._bounded(step), 0
+        size, self.move, self.retreats = (
+            self._size(step, local_blocks, scales),
+            self._bounded(step),
+            0,
+        )
         logger.debug("pass %d: ELBO %.2f, step %.3f, %s", count, self.elbos[-1], size, self.stale)
         return bool(nearby and (size < tolerance or self._stalled()))
 
@@ -193,12 +211,19 @@ class _Climb:
             self.elbos[-1]
         )
 
-    def _size(self, step: np.ndarray, tiers: list[Tier], scales: Scales) -> float:
+    def _size(
+        self, step: np.ndarray, local_blocks: list[LocalBlock], scales: Hyperparameters
+    ) -> float:
         """How far the step goes, in posterior standard deviations."""
-        variance = np.concatenate([*(tier.slack for tier in tiers), self.system.variance])
+        variance = np.concatenate(
+            [
+                *(local_block.conditional_variance for local_block in local_blocks),
+                self.system.variance,
+            ]
+        )
         means, rescale = np.split(step, [len(variance)])
         means = means / np.sqrt(variance)
-        few = np.abs(means[self.settler.local_size + self.unknowns.weights.few]).max(initial=0)
+        few = np.abs(means[self.settler.local_size + self.variables.weights.dense]).max(initial=0)
         # A scale has settled when it moves little beside its own uncertainty, or beside a score.
         rescale = np.abs(rescale) * np.minimum(np.sqrt(scales.information) / 5, 4 * scales.values)
         return float(max(self.settler.typical(means), few / 8, rescale.max(initial=0)))
@@ -206,7 +231,7 @@ class _Climb:
     def _bounded(self, step: np.ndarray) -> np.ndarray:
         """The step, shortened as a whole if the few weights or the scales would go too far."""
         shared = step[self.settler.local_size :]
-        leading = np.r_[shared[self.unknowns.weights.few], shared[len(self.unknowns.weights) :]]
+        leading = np.r_[shared[self.variables.weights.dense], shared[len(self.variables.weights) :]]
         step = step * min(1.0, _STEP_LIMIT / float(np.abs(leading).max(initial=1e-30)))
         return step.clip(-_STEP_LIMIT, _STEP_LIMIT, out=step)
 
@@ -227,13 +252,19 @@ class _Climb:
         if self.stale:
             curvature = self.curvature
         elif all_mended(self.sweep):
-            curvature = replace(self.curvature, own=settler.own(found) - settler.old.curvature.own)
+            curvature = replace(
+                self.curvature,
+                local_precision=settler.local_precision(found)
+                - settler.old.curvature.local_precision,
+            )
         else:
             curvature = settler.curvature(found)
-        system = System(self.unknowns, settler.old.curvature + curvature, end.precisions)
+        system = NewtonSystem(self.variables, settler.old.curvature + curvature, end.precisions)
         curvature, added, step = mended(self.sweep, found, curvature, system)
         end = replace(end, point=end.point + step.clip(-_STEP_LIMIT, _STEP_LIMIT))
         # Evidence that curved the wrong way would let later chunks run off along that direction.
-        curvature = curvature.plus(self.unknowns.weights.few, system.deficit() / settler.team.size)
+        curvature = curvature.plus(
+            self.variables.weights.dense, system.deficit() / settler.collective.size
+        )
         evidence = self.state.point, found.gradient + added, curvature
         return Settled(end, *evidence, system, self.elbos, converged)

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.readers.source import chunks
 from bayesclick.errors import DataError
 from bayesclick.inference.primitives import link, run
-from bayesclick.inference.terms import Feature, Head, Matrix, Popularity, Vector
+from bayesclick.inference.terms import Feature, LinearPredictor, Matrix, Popularity, Vector
 
 _KINDS: dict[str, type["Program"]] = {}
 
@@ -88,7 +88,7 @@ class Program(ABC):
         """What the user has given, as logs."""
         return chunks(source)
 
-    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, Rows]:
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
         """The encoder grown by the log's ids, and the log as numbers, its outcome as `click`."""
         return encoder.encode(log, self.features)
 
@@ -97,11 +97,11 @@ class Program(ABC):
         """What to tell the user of a log that has no outcome."""
         return "The log has no click column. Add one, or name it with click=."
 
-    def measures_rates(self, rows: Rows) -> bool:
+    def measures_rates(self, rows: EncodedLog) -> bool:
         """Whether a row's outcome is a noisy click rate, and not one click."""
         return False
 
-    def baseline(self, rows: Rows) -> np.ndarray | None:
+    def baseline(self, rows: EncodedLog) -> np.ndarray | None:
         """The prediction that this model corrects, if it is that kind."""
         return None
 
@@ -117,7 +117,7 @@ class Program(ABC):
     def from_settings(cls, settings: dict[str, Any], attached: dict[str, np.ndarray]) -> "Program":
         return cls(**settings)
 
-    def usable(self, rows: Rows) -> tuple[Rows, dict[str, int]]:
+    def usable(self, rows: EncodedLog) -> tuple[EncodedLog, dict[str, int]]:
         """The rows to learn from, and a count by reason of any that are left out."""
         return rows, {}
 
@@ -125,15 +125,16 @@ class Program(ABC):
         """A pair's relevance, from the chances in `relevance_from`."""
         return reduce(np.multiply, chances.values())
 
-    def heads(self, observed: tuple[str, ...] = ("click",)) -> tuple[Head, ...]:
+    def predictors(self, observed: tuple[str, ...] = ("click",)) -> tuple[LinearPredictor, ...]:
         """The scores that the program declares when these columns are observed."""
-        found: dict[str, Head] = {}
+        found: dict[str, LinearPredictor] = {}
 
-        def record(head: Head, pages: Pages) -> Tensor:
-            found[head.name] = head
-            whole = isinstance(head.terms[0], Matrix | Vector)
+        def record(predictor: LinearPredictor, pages: Pages) -> Tensor:
+            found[predictor.name] = predictor
+            whole = isinstance(predictor.terms[0], Matrix | Vector)
             return link(
-                head, torch.zeros(len(head.terms[0].levels(pages.rows)) if whole else (1, 1))
+                predictor,
+                torch.zeros(len(predictor.terms[0].levels(pages.rows)) if whole else (1, 1)),
             )
 
         one = np.ones(1, np.int32)
@@ -141,7 +142,7 @@ class Program(ABC):
             observed, one > 0
         )
         columns |= dict.fromkeys(self.columns, np.zeros(1, np.float32))
-        run(self, Pages(Rows(np.arange(2), columns, {"pair": one - 1}), one - 1), record)
+        run(self, Pages(EncodedLog(np.arange(2), columns, {"pair": one - 1}), one - 1), record)
         return tuple(found.values())
 
     @property
@@ -152,8 +153,12 @@ class Program(ABC):
     @property
     def features(self) -> tuple[str, ...]:
         """Every feature column that the program's terms need."""
-        terms = [term for head in self.heads() for term in (*head.direct_terms, *head.part_terms)]
-        named = [t for t in terms if t.is_part or isinstance(t, Feature)]
+        terms = [
+            term
+            for predictor in self.predictors()
+            for term in (*predictor.direct_terms, *predictor.component_terms)
+        ]
+        named = [t for t in terms if t.is_component or isinstance(t, Feature)]
         return tuple(
             dict.fromkeys(k for t in named if not isinstance(t, Popularity) for k in t.reads)
         )

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.terms import Column, Lookup, Term
 
 Loss = Callable[[np.ndarray, Tensor], Tensor]
@@ -21,12 +21,12 @@ Loss = Callable[[np.ndarray, Tensor], Tensor]
 
 
 class Examples(NamedTuple):
-    rows: Rows
+    rows: EncodedLog
     loss: Loss
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Target:
     """What the rest of the model wants of a part.
 
     Attributes
@@ -45,40 +45,40 @@ class Lesson:
     held_out: Examples | np.ndarray
     rng: np.random.Generator
     device: torch.device
-    tick: Callable[[], object]
+    callback: Callable[[], object]
     target: np.ndarray | None = None
     weight: np.ndarray | None = None
     first: bool = True
 
 
-class Part(ABC):
-    """A fitted part. It never changes: `taught` gives a new one."""
+class Component(ABC):
+    """A fitted part. It never changes: `fit` gives a new one."""
 
     @abstractmethod
-    def at(self, rows: Rows) -> np.ndarray:
+    def at(self, rows: EncodedLog) -> np.ndarray:
         """[2, row]: its mean and variance."""
 
     @abstractmethod
-    def taught(self, lesson: Lesson) -> "Part": ...
+    def fit(self, lesson: Target) -> "Component": ...
 
-    def discounted(self, keep: float) -> "Part":
-        """With whatever it keeps of earlier rows multiplied by `keep`."""
+    def discounted(self, discount: float) -> "Component":
+        """With whatever it keeps of earlier rows multiplied by `discount`."""
         return self
 
     @abstractmethod
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that `PartTerm.part` needs to make it again."""
+        """All that `ComponentTerm.part` needs to make it again."""
 
 
 @dataclass(frozen=True)
-class PartTerm(Term, ABC):
-    """A term that a `Part` answers."""
+class ComponentTerm(Term, ABC):
+    """A term that a `Component` answers."""
 
     scale: float | None = 1.0
-    is_part = True
+    is_component = True
 
     @abstractmethod
-    def part(self, arrays: dict[str, np.ndarray]) -> Part:
+    def part(self, arrays: dict[str, np.ndarray]) -> Component:
         """The part that was saved as `arrays`; with none, one that has learned nothing."""
 
     def lookup(self, column: Column) -> Lookup:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError, whole_number
@@ -29,7 +29,7 @@ def refuse_rates(model: Program, log: ClickLog, job: str) -> None:
         )
 
 
-def _first_page(model: Program, log: ClickLog) -> Rows:
+def _first_page(model: Program, log: ClickLog) -> EncodedLog:
     return model.encode(Encoder(), log.take([0]))[1]
 
 
@@ -77,7 +77,7 @@ def joined(logs: list[ClickLog]) -> ClickLog:
     return ClickLog(pd.concat(frames).take(order), first_rank=1)
 
 
-def page_of_rows(log: ClickLog | Rows) -> np.ndarray:
+def page_of_rows(log: ClickLog | EncodedLog) -> np.ndarray:
     return np.repeat(np.arange(len(log)), np.diff(log.starts))
 
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.arrays import distinct
-from bayesclick.data.encoded import Rows, queries_of
+from bayesclick.data.arrays import unique_inverse
+from bayesclick.data.encoded import EncodedLog, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError, whole_number
@@ -110,11 +110,13 @@ def _readings(
     # CTR models alone: each keeps only its own fields, so each reads the source.
     count = len(posteriors)
     sources = tee(source, count) if isinstance(source, Iterator) else [source] * count
-    each = map(logs.clicked, (post.model for post in posteriors.values()), sources)
+    each = map(inputs.clicked, (post.model for post in posteriors.values()), sources)
     return ((copies[0], copies) for copies in zip(*each, strict=True))
 
 
-def _encoded(posteriors: Mapping[Any, Posterior], copies: Sequence[ClickLog]) -> dict[Any, Rows]:
+def _encoded(
+    posteriors: Mapping[Any, Posterior], copies: Sequence[ClickLog]
+) -> dict[Any, EncodedLog]:
     """The log as each posterior reads it. All must find the same outcomes there."""
     encoded, kinds = {}, set()
     for (name, post), log in zip(posteriors.items(), copies, strict=True):
@@ -136,7 +138,7 @@ def _encoded(posteriors: Mapping[Any, Posterior], copies: Sequence[ClickLog]) ->
 
 
 def _has_pairs(post: Posterior) -> bool:
-    return any(head.local for head in post.state.guide.heads)
+    return any(predictor.local for predictor in post.state.guide.predictors)
 
 
 def _by_page(scores: Scores, log: ClickLog) -> Scores:
@@ -186,7 +188,7 @@ def _joined(parts: list[Scores]) -> Scores:
 
 def _by_rank(pages: Scores) -> np.ndarray:
     """Each page's log-likelihood under the other pages' click rates, with Jeffreys' prior."""
-    rank, click = distinct(pages["rank"])[1], pages["click"]
+    rank, click = unique_inverse(pages["rank"])[1], pages["click"]
     shown, clicks = np.bincount(rank)[rank], np.bincount(rank, click)[rank]
     alike = np.where(click, clicks, shown - clicks)
     return np.add.reduceat(
@@ -200,7 +202,7 @@ def standard_error(values: np.ndarray, groups: np.ndarray) -> float:
     Few groups say little, so it is never less than independent values would give.
     """
     centred = values - values.mean()
-    units = (centred, np.bincount(distinct(groups)[1], centred))
+    units = (centred, np.bincount(unique_inverse(groups)[1], centred))
     return max(float(np.sqrt(np.square(x).sum() * len(x) / max(len(x) - 1, 1))) for x in units)
 
 

@@ -7,15 +7,15 @@ import pandas as pd
 import torch
 from scipy.special import betaincinv, logit, ndtr
 
-from bayesclick.data.arrays import distinct
-from bayesclick.data.encoded import Rows
+from bayesclick.data.arrays import unique_inverse
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import whole_number
 from bayesclick.inference.program import inputs
 from bayesclick.results import summaries
 from bayesclick.results.draws import available, groups
 from bayesclick.results.evaluate.labels import ndcg as ndcg
-from bayesclick.results.evaluate.metrics import FLOOR, Tally
-from bayesclick.results.prediction import chances, distributions, scene_of
+from bayesclick.results.evaluate.metrics import FLOOR, MetricAccumulator
+from bayesclick.results.prediction import chances, distributions, predictive_of
 from bayesclick.results.simulate.simulation import generator_from
 
 if TYPE_CHECKING:
@@ -51,17 +51,17 @@ def check(
     summaries.half_width(level)
     log, _ = inputs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
     inputs.refuse_rates(fit.model, log, "check")
-    scene = scene_of(fit, log, logged=True)
+    predictive = predictive_of(fit, log, logged=True)
     clicks = np.empty((1 + draws, len(log.rank)), bool)
     clicks[0], replicas = log.click, clicks[1:]
-    for which, count, key in groups(scene.belief, draws, seed):
+    for which, count, key in groups(predictive.marginals, draws, seed):
         rng = np.random.default_rng(key)
-        answer, generator = scene.draws(count, rng), generator_from(rng)
-        for pages, page in distributions(fit, scene, answer, torch.float32, count):
+        answer, generator = predictive.draws(count, rng), generator_from(rng)
+        for pages, page in distributions(fit, predictive, answer, torch.float32, count):
             pages.unpad(page.visit(generator=generator).clicked, replicas[which])
 
     tables = []
-    for name, (values, counts, bases) in _statistics(scene.rows, clicks).items():
+    for name, (values, counts, bases) in _statistics(predictive.rows, clicks).items():
         shares = counts / bases
         table = {"statistic": name, "value": values, "observed": shares[0]}
         table |= summaries.of_draws(shares[1:], level)
@@ -70,9 +70,11 @@ def check(
     return pd.concat(tables, ignore_index=True)
 
 
-def _statistics(rows: Rows, clicks: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray, Any]]:
+def _statistics(
+    rows: EncodedLog, clicks: np.ndarray
+) -> dict[str, tuple[np.ndarray, np.ndarray, Any]]:
     """From [log, row] clicks: each statistic's values, [log, value] counts, and their base."""
-    (ranks, place), page = distinct(rows.columns["rank"]), inputs.page_of_rows(rows)
+    (ranks, place), page = unique_inverse(rows.columns["rank"]), inputs.page_of_rows(rows)
     longest, by_rank, by_count, by_last = np.diff(rows.starts).max(), [], [], []
     for clicked in map(np.flatnonzero, clicks):
         last = np.zeros(len(rows), np.intp)
@@ -108,7 +110,7 @@ def calibration(
         place = ((odds + 1) * (_FINE_BINS / 2)).astype(np.intp)
         fine += [np.bincount(place, x, _FINE_BINS) for x in (None, predicted, chunk.click)]
     fine = fine[:, fine[0] > 0]
-    group = distinct(((fine[0].cumsum() - fine[0] / 2) * bins / fine[0].sum()).astype(int))[1]
+    group = unique_inverse(((fine[0].cumsum() - fine[0] / 2) * bins / fine[0].sum()).astype(int))[1]
     shown, expected, clicks = (np.bincount(group, sums) for sums in fine)
     lower, upper = betaincinv(clicks + 0.5, shown - clicks + 0.5, [[tail], [1 - tail]])
     return pd.DataFrame(
@@ -130,7 +132,7 @@ def perplexity_by_rank(post: "Posterior", log: Any, *, conditional: bool = True)
     conditional
         Predict each click given those above it, as `score` does.
     """
-    tally = Tally()
+    tally = MetricAccumulator()
     for chunk in inputs.clicked(post.model, log):
         inputs.refuse_rates(post.model, chunk, "Perplexity")
         tally.add(chunk, chances(post.state, chunk, conditional))

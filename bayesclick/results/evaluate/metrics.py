@@ -17,7 +17,7 @@ def log_chances(clicks: np.ndarray, chances: np.ndarray) -> tuple[np.ndarray, np
     return np.log(outcome.clip(FLOOR, 1 - FLOOR)), outcome < FLOOR
 
 
-class Tally:
+class MetricAccumulator:
     """Running sums behind `Posterior.score`."""
 
     def __init__(self) -> None:

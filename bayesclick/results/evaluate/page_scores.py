@@ -8,12 +8,12 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import Chain
-from bayesclick.inference.guide.marginals import Belief
-from bayesclick.inference.guide.predictive import Scene
-from bayesclick.inference.state import Fit
+from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.predictive import PosteriorPredictive
+from bayesclick.inference.state import FitState
 from bayesclick.results import arviz_compat
 from bayesclick.results.draws import available, page_blocks
 from bayesclick.results.evaluate.metrics import FLOOR
@@ -38,7 +38,7 @@ def log_likelihood(clicks: Any, pages: Pages) -> tuple[Tensor, np.ndarray]:
     return exact, impossible.reshape(-1, len(pages)).any(0).numpy()
 
 
-def held_out(fit: Fit, rows: Rows, seed: int) -> dict[str, np.ndarray]:
+def held_out(fit: FitState, rows: EncodedLog, seed: int) -> dict[str, np.ndarray]:
     """For each page: `elpd`, which is log E[p(page)] over joint draws, and `floored_pages`."""
     draws = int(np.clip(_RESULTS_IN_ALL_DRAWS // int(rows.starts[-1]), _FEWEST_DRAWS, _MOST_DRAWS))
     elpd, floored = np.empty(len(rows)), np.empty(len(rows), bool)
@@ -48,7 +48,7 @@ def held_out(fit: Fit, rows: Rows, seed: int) -> dict[str, np.ndarray]:
     return {"elpd": elpd, "floored_pages": floored}
 
 
-def left_out(fit: Fit, rows: Rows, seed: int) -> dict[str, np.ndarray]:
+def left_out(fit: FitState, rows: EncodedLog, seed: int) -> dict[str, np.ndarray]:
     """The same by PSIS-LOO on the training log, with `doubtful_pages`."""
     elpd, (floored, doubtful) = np.empty(len(rows)), np.empty((2, len(rows)), bool)
     for which, values, impossible in _blocks(fit, rows, _LOO_DRAWS, seed, stratified=False):
@@ -58,19 +58,21 @@ def left_out(fit: Fit, rows: Rows, seed: int) -> dict[str, np.ndarray]:
 
 
 def _blocks(
-    fit: Fit, rows: Rows, draws: int, seed: int, stratified: bool
+    fit: FitState, rows: EncodedLog, draws: int, seed: int, stratified: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Some pages' places in the log, their [draw, page] log-likelihoods, and which are floored."""
     draws, rng = available(fit.guide, draws), np.random.default_rng(seed)
     for which in page_blocks(rows, draws):
-        scene = Scene(fit.guide, rows.take(which), logged=True)
+        predictive = PosteriorPredictive(fit.guide, rows.take(which), logged=True)
         if stratified and not fit.guide.chains:
-            scene.belief = _Stratified(
-                scene.guide, scene.belief.pairs, scene.guide.usual_ranks.reliability
+            predictive.marginals = _Stratified(
+                predictive.guide,
+                predictive.marginals.pairs,
+                predictive.guide.usual_ranks.reliability,
             )
         values, floored = np.empty((draws, len(which)), np.float32), np.empty(len(which), bool)
         for pages, clicks in distributions(
-            fit, scene, scene.draws(draws, rng), torch.float32, draws
+            fit, predictive, predictive.draws(draws, rng), torch.float32, draws
         ):
             each, floored[pages.which] = log_likelihood(clicks, pages)
             values[:, pages.which] = each.numpy()
@@ -86,7 +88,7 @@ class _Strata(np.random.Generator):
         return self.permuted(values, axis=1, out=values).T
 
 
-class _Stratified(Belief):
+class _Stratified(Marginals):
     """The same Gaussian. An average over 32 of its draws is worth hundreds of independent ones."""
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from bayesclick.data.columns import find, listed, to_arrow
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.ids import comparable, encode
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import batches
@@ -17,9 +17,9 @@ from bayesclick.data.readers.source import chunks
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
 from bayesclick.inference.primitives import run
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.results.export.judgments import judgments
-from bayesclick.results.prediction import BATCH_RESULTS, scene_of
+from bayesclick.results.prediction import BATCH_RESULTS, predictive_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -61,16 +61,18 @@ def click_weights(post: "Posterior", log: Any, *, clip: float | None = 20.0) -> 
     return pd.concat(parts).sort_index().reset_index(drop=True)
 
 
-def _propensities(fit: Fit, log: ClickLog) -> np.ndarray:
-    scene = scene_of(fit, log, logged=True)
+def _propensities(fit: FitState, log: ClickLog) -> np.ndarray:
+    predictive = predictive_of(fit, log, logged=True)
 
-    def click_chances(rows: Rows) -> np.ndarray:
+    def click_chances(rows: EncodedLog) -> np.ndarray:
         chances = np.empty(len(log.rank))
         for pages in batches(rows, BATCH_RESULTS, torch.float64):
-            pages.unpad(run(fit.model, pages, scene.means)["clicks"].distribution.mean, chances)
+            pages.unpad(
+                run(fit.model, pages, predictive.means)["clicks"].distribution.mean, chances
+            )
         return chances
 
-    rows = scene.rows.without("click")
+    rows = predictive.rows.without("click")
     each_at_top = replace(
         rows.adding(rank=np.ones_like(log.rank)),
         starts=np.arange(len(log.rank) + 1),

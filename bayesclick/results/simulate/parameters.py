@@ -10,19 +10,19 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from bayesclick.data.encoded import LENGTHS, Rows, docs_of, queries_of
+from bayesclick.data.encoded import LENGTHS, EncodedLog, docs_of, queries_of
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
-from bayesclick.inference.guide.marginals import Belief
-from bayesclick.inference.guide.sites import Pairs
-from bayesclick.inference.guide.variables import Unknowns
+from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.sites import PairSites
+from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.primitives import compose, link
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.state import Fit
-from bayesclick.inference.terms import RANK_EDGES, Column, Feature, Head, Lookup, Term
+from bayesclick.inference.state import FitState
+from bayesclick.inference.terms import RANK_EDGES, Column, Feature, LinearPredictor, Lookup, Term
 from bayesclick.results.evaluate import labels
 
 ByPlace = Callable[[np.ndarray, np.ndarray], Any]
@@ -30,10 +30,10 @@ ByPlace = Callable[[np.ndarray, np.ndarray], Any]
 
 
 class World(Protocol):
-    def rows(self, log: ClickLog) -> Rows:
+    def rows(self, log: ClickLog) -> EncodedLog:
         """The log, with a column for each head: what its score owes to anything but the rank."""
 
-    def answer(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
+    def answer(self, predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
         """A head's value on pages of those rows."""
 
 
@@ -47,7 +47,7 @@ class Given:
     def __init__(self, model: Program, pairs: pd.DataFrame, functions: Mapping[str, ByPlace]):
         self.encoder, keys = labels.keys_of(pairs, Encoder())
         self.model, self.keys, self.functions = model, np.unique(keys), functions
-        names = [head.name for head in model.heads()]
+        names = [predictor.name for predictor in model.predictors()]
         if unknown := [name for name in functions if name not in names]:
             raise DataError(f"{model!r} has no chance {unknown[0]!r} to set. It has {names}.")
         names = [name for name in names if name not in functions]
@@ -59,7 +59,7 @@ class Given:
         values = {name: labels.numbers_of(pairs, name, 1) for name in names}
         self.chances = {k: v[labels.once_each(pairs, keys, v)] for k, v in values.items()}
 
-    def rows(self, log: ClickLog) -> Rows:
+    def rows(self, log: ClickLog) -> EncodedLog:
         reader = (
             self.model.encode if self.model.columns else Encoder.encode
         )  # chances need no features
@@ -76,9 +76,9 @@ class Given:
         chances = {column_for(name): values[places] for name, values in self.chances.items()}
         return replace(rows, by_pair=rows.by_pair | chances)
 
-    def answer(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
-        if head.name not in self.functions:
-            return pages[column_for(head.name)]
+    def answer(self, predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
+        if predictor.name not in self.functions:
+            return pages[column_for(predictor.name)]
         rank = pages.column("rank").T
         rank_at = np.pad(rank, ((0, 0), (1, 0)))
 
@@ -86,12 +86,16 @@ class Given:
             above = rank_at[np.arange(len(rank))[:, None], last.numpy()]
             ranks, above = np.broadcast_arrays(rank[:, results], above)
             # Padding repeats the last rank, which may itself be the last click.
-            given = self.functions[head.name](ranks.astype(float), np.minimum(above, ranks - 1.0))
+            given = self.functions[predictor.name](
+                ranks.astype(float), np.minimum(above, ranks - 1.0)
+            )
             values = np.broadcast_to(np.asarray(given, float), ranks.shape)
             if not ((values >= 0) & (values <= 1)).all():
-                raise DataError(f"The function for {head.name!r} must give chances from 0 to 1.")
-            if head.certain_at_top and (values[ranks == 1] != 1).any():
-                raise DataError(f"The function for {head.name!r} must give 1 at rank 1.")
+                raise DataError(
+                    f"The function for {predictor.name!r} must give chances from 0 to 1."
+                )
+            if predictor.certain_at_top and (values[ranks == 1] != 1).any():
+                raise DataError(f"The function for {predictor.name!r} must give 1 at rank 1.")
             return torch.tensor(values, dtype=pages.dtype)
 
         return at
@@ -104,34 +108,38 @@ class Drawn:
     does not depend on what is asked of it, or in which order.
     """
 
-    def __init__(self, fit: Fit, seed: int) -> None:
+    def __init__(self, fit: FitState, seed: int) -> None:
         one, deepest = np.ones(1, np.int64), RANK_EDGES[-1:]
-        anywhere = Rows.from_lasting({"pair": one - 1, "rank": deepest, LENGTHS: one})
+        anywhere = EncodedLog.from_global_codes({"pair": one - 1, "rank": deepest, LENGTHS: one})
         self.model, self.encoder, self.seed = fit.model, fit.encoder, seed
         self.guide = fit.guide.reaching(anywhere)
-        self.heads = [self.guide.head(head.name) for head in fit.model.heads()]
+        self.predictors = [
+            self.guide.predictor(predictor.name) for predictor in fit.model.predictors()
+        ]
         pairs = self.guide.all_pairs()
         # A pair of no real query spares the prior from being a special case.
-        self.belief = Belief(
+        self.marginals = Marginals(
             self.guide, pairs if len(pairs) else pairs.including(np.array([2**62]))
         )
-        shared, totals = self.belief.draw(1, np.random.default_rng(seed))
+        shared, totals = self.marginals.draw(1, np.random.default_rng(seed))
         self.shared, self.totals = shared[0], [total[0] for total in totals]
         self.by_rank = {
-            head.name: {
-                term: torch.from_numpy(self._weights(head, term, term.levels(anywhere)))
-                for term in head.direct_terms
+            predictor.name: {
+                term: torch.from_numpy(self._weights(predictor, term, term.levels(anywhere)))
+                for term in predictor.direct_terms
                 if "rank" in term.reads
             }
-            for head in self.heads
+            for predictor in self.predictors
         }
         self.query_sums = [
-            tier.queries.sum(total - self.belief.unknowns.centre(k, self.shared))
-            for k, (tier, total) in enumerate(zip(self.belief.tiers, self.totals, strict=True))
+            local_block.queries.sum(total - self.marginals.variables.centre(k, self.shared))
+            for k, (local_block, total) in enumerate(
+                zip(self.marginals.local_blocks, self.totals, strict=True)
+            )
         ]
 
-    def _weights(self, head: Head, term: Term, codes: np.ndarray) -> np.ndarray:
-        return self.shared[self.guide.weights.find(head.table(term), codes.astype(np.int64))]
+    def _weights(self, predictor: LinearPredictor, term: Term, codes: np.ndarray) -> np.ndarray:
+        return self.shared[self.guide.weights.find(predictor.table(term), codes.astype(np.int64))]
 
     def _noise(self, table: str, *ids: pd.Series) -> np.ndarray:
         """A standard normal for each id, or for each combination of ids."""
@@ -140,26 +148,32 @@ class Drawn:
         bits = pd.util.hash_array(pd.util.hash_pandas_object(frame, index=False).to_numpy())
         return ndtri(((bits >> np.uint64(12)) + 0.5) / 2.0**52)
 
-    def rows(self, log: ClickLog) -> Rows:
+    def rows(self, log: ClickLog) -> EncodedLog:
         encoder, rows = self.model.encode(self.encoder, log)
         self.encoder = replace(self.encoder, scalings=encoder.scalings)
         columns, by_pair = {}, {}
-        for head in self.heads:
+        for predictor in self.predictors:
             parts = [
-                self._of_term(head, term, rows, encoder)
-                for term in head.direct_terms
-                if term not in self.by_rank[head.name]
+                self._of_term(predictor, term, rows, encoder)
+                for term in predictor.direct_terms
+                if term not in self.by_rank[predictor.name]
             ]
-            total = self._totals(head, rows, encoder) if head.local else np.zeros(len(rows.keys))
+            total = (
+                self._totals(predictor, rows, encoder)
+                if predictor.local
+                else np.zeros(len(rows.keys))
+            )
             if any(np.ndim(part) for part in parts):
-                columns[column_for(head.name)] = sum(parts, total[rows.columns["pair"]])
+                columns[column_for(predictor.name)] = sum(parts, total[rows.columns["pair"]])
             else:
-                by_pair[column_for(head.name)] = sum(parts, total)
+                by_pair[column_for(predictor.name)] = sum(parts, total)
         return replace(rows, columns=rows.columns | columns, by_pair=rows.by_pair | by_pair)
 
-    def _of_term(self, head: Head, term: Term, rows: Rows, encoder: Encoder) -> np.ndarray:
-        codes, table = term.levels(rows), head.table(term)
-        weights = self._weights(head, term, codes)
+    def _of_term(
+        self, predictor: LinearPredictor, term: Term, rows: EncodedLog, encoder: Encoder
+    ) -> np.ndarray:
+        codes, table = term.levels(rows), predictor.table(term)
+        weights = self._weights(predictor, term, codes)
         if isinstance(term, Feature) and term.name in rows.levels:
             new = codes >= len(self.encoder.vocabularies.get(term.name, ()))
             new |= self.guide.weights.find(table, codes.astype(np.int64)) < 0
@@ -169,44 +183,56 @@ class Drawn:
         places, multiplier = term.lookup(rows.column)
         return weights[0 if places is None else places] * (1 if multiplier is None else multiplier)
 
-    def _totals(self, head: Head, rows: Rows, encoder: Encoder) -> np.ndarray:
+    def _totals(self, predictor: LinearPredictor, rows: EncodedLog, encoder: Encoder) -> np.ndarray:
         keys, known, k = (
             rows.keys,
-            self.belief.pairs.keys,
-            self.belief.unknowns.local_heads.index(head),
+            self.marginals.pairs.keys,
+            self.marginals.variables.local_predictors.index(predictor),
         )
         places = np.searchsorted(known, keys).clip(max=len(known) - 1)
         totals, new = self.totals[k][places], known[places] != keys
         if not new.any():
             return totals
         # A new pair shares its query's weight, which is drawn given the query's known pairs.
-        keys, tier, guide = keys[new], self.belief.tiers[k], self.guide
-        queries = queries_of(known[tier.queries.starts])
+        keys, local_block, guide = keys[new], self.marginals.local_blocks[k], self.guide
+        queries = queries_of(known[local_block.queries.starts])
         at = np.searchsorted(queries, queries_of(keys)).clip(max=len(queries) - 1)
         seen = queries[at] == queries_of(keys)
-        precision = tier.query_precision + tier.pair_precision * tier.queries.sizes[at] * seen
+        precision = (
+            local_block.query_precision
+            + local_block.pair_precision * local_block.queries.sizes[at] * seen
+        )
         query, doc = encoder.ids("query", queries_of(keys)), encoder.ids("doc", docs_of(keys))
-        blank = Pairs.blank(rows.keys, len(self.totals)).described_by(
-            rows, guide.trait_names, False
+        blank = PairSites.blank(rows.keys, len(self.totals)).described_by(
+            rows, guide.pair_feature_names, False
         )
-        prior = Unknowns(
-            guide.heads, guide.weights, blank, guide.usual_ranks.mean, parts=guide.parts
+        prior = Variables(
+            guide.predictors,
+            guide.weights,
+            blank,
+            guide.usual_ranks.mean,
+            components=guide.components,
         )
-        doubt = prior.tiers(blank.own, guide.precisions)[k].doubt + np.zeros(len(new))
+        doubt = prior.local_blocks(blank.local_precision, guide.precisions)[
+            k
+        ].prior_mean_variance + np.zeros(len(new))
         totals[new] = (
             prior.centre(k, self.shared)[new]
-            + tier.pair_precision * self.query_sums[k][at] * seen / precision
-            + self._noise(head.name, query) * precision**-0.5
-            + self._noise(head.name, query, doc) * np.sqrt(1 / tier.pair_precision + doubt[new])
+            + local_block.pair_precision * self.query_sums[k][at] * seen / precision
+            + self._noise(predictor.name, query) * precision**-0.5
+            + self._noise(predictor.name, query, doc)
+            * np.sqrt(1 / local_block.pair_precision + doubt[new])
         )
         return totals
 
-    def answer(self, head: Head, pages: Pages) -> Tensor | ByLastClick:
+    def answer(self, predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
         tables: dict[Term, Tensor] = {
-            _Column(column_for(head.name)): torch.ones(1, dtype=pages.dtype)
+            _Column(column_for(predictor.name)): torch.ones(1, dtype=pages.dtype)
         }
-        tables |= {term: table.to(pages.dtype) for term, table in self.by_rank[head.name].items()}
-        return compose(tables, pages, lambda total: link(head, total))
+        tables |= {
+            term: table.to(pages.dtype) for term, table in self.by_rank[predictor.name].items()
+        }
+        return compose(tables, pages, lambda total: link(predictor, total))
 
 
 class _Column(Term):

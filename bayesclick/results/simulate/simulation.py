@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference.primitives import Answer, run
+from bayesclick.inference.primitives import Substitution, run
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.terms import Head
-from bayesclick.results.prediction import BATCH_RESULTS, chances_in, scene_of
+from bayesclick.inference.terms import LinearPredictor
+from bayesclick.results.prediction import BATCH_RESULTS, chances_in, predictive_of
 
 if TYPE_CHECKING:
     from bayesclick.results.posterior import Posterior
@@ -46,12 +46,12 @@ def simulate(
     inputs.refuse_rates(fit.model, rankings, "simulate")
     if hidden and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")
-    scene = scene_of(fit, rankings, logged=False)
+    predictive = predictive_of(fit, rankings, logged=False)
     if fit.model.averaged and not joint:  # its results are independent, but not linear in a score
-        chances = chances_in(fit, scene, conditional=False)
+        chances = chances_in(fit, predictive, conditional=False)
         return rankings.with_clicks(rng.random(len(chances)) < chances)
-    answer = scene.draws(1, rng) if joint else scene.means
-    return visited(fit.model, rankings, scene.rows, answer, generator_from(rng), hidden)
+    answer = predictive.draws(1, rng) if joint else predictive.means
+    return visited(fit.model, rankings, predictive.rows, answer, generator_from(rng), hidden)
 
 
 def generator_from(rng: np.random.Generator) -> torch.Generator:
@@ -61,8 +61,8 @@ def generator_from(rng: np.random.Generator) -> torch.Generator:
 def visited(
     model: Program,
     rankings: ClickLog,
-    rows: Rows,
-    answer: Answer,
+    rows: EncodedLog,
+    answer: Substitution,
     generator: torch.Generator,
     hidden: bool,
 ) -> ClickLog:
@@ -76,7 +76,7 @@ def visited(
 
 @torch.inference_mode()
 def visit(
-    model: Program, pages: Pages, answer: Answer, generator: torch.Generator, hidden: bool
+    model: Program, pages: Pages, answer: Substitution, generator: torch.Generator, hidden: bool
 ) -> dict[str, Tensor]:
     """[..., page, rank] `click`, and what lay behind it if that is asked for."""
     if not hidden:
@@ -87,10 +87,10 @@ def visit(
     known, chance_of = _unfixed(model, _SATISFACTION)
     would_satisfy = []
 
-    def deciding(head: Head, pages: Pages) -> Any:
-        if head.name != _SATISFACTION:
-            return answer(head, pages)
-        chance = (chance_of or answer)(head, pages)
+    def deciding(predictor: LinearPredictor, pages: Pages) -> Any:
+        if predictor.name != _SATISFACTION:
+            return answer(predictor, pages)
+        chance = (chance_of or answer)(predictor, pages)
         if callable(chance):
             return chance
         would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < chance)
@@ -105,7 +105,9 @@ def visit(
     return states | ({"was_satisfied": seen.clicked & would_satisfy[0]} if would_satisfy else {})
 
 
-def _unfixed(model: Any, name: str) -> tuple[Program, Callable[[Head, Pages], Any] | None]:
+def _unfixed(
+    model: Any, name: str
+) -> tuple[Program, Callable[[LinearPredictor, Pages], Any] | None]:
     """A program never asks for a chance that is fixed. This one does, and here is the answer."""
     if name not in getattr(model, "fixed", ()):
         return model, None

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bayesclick.data.encoded import Rows
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.primitives import run
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.state import Fit
+from bayesclick.inference.state import FitState
 from bayesclick.results.evaluate import labels as tables
 from bayesclick.results.posterior import Posterior
 from bayesclick.results.prediction import BATCH_RESULTS
@@ -61,7 +61,7 @@ class Simulator:
     def _start(self, model: Program, world: World, seed: int) -> None:
         self.model, self._world = model, world
         self._generator = generator_from(np.random.default_rng([whole_number("seed", seed, 0), 1]))
-        self._chances = [head.name for head in model.heads()]
+        self._chances = [predictor.name for predictor in model.predictors()]
         self._remembered: dict[tuple[Any, ...], np.ndarray] = {}
 
     @classmethod
@@ -115,14 +115,14 @@ class Simulator:
         are standardised by the first rankings given.
         """
         _check_model(model)
-        if any(head.part_terms for head in model.heads()):
+        if any(predictor.component_terms for predictor in model.predictors()):
             raise DataError(
                 "Factors and backbones are not drawn here. Leave them out, or fit first."
             )
-        return cls._drawn(Fit.start(model), whole_number("seed", seed, 0))
+        return cls._drawn(FitState.start(model), whole_number("seed", seed, 0))
 
     @classmethod
-    def _drawn(cls, fit: Fit, seed: int) -> Self:
+    def _drawn(cls, fit: FitState, seed: int) -> Self:
         simulator = cls.__new__(cls)
         simulator._start(fit.model, Drawn(fit, seed), seed)
         return simulator
@@ -139,7 +139,7 @@ class Simulator:
         log, rows = self._read(rankings)
         return visited(self.model, log, rows, self._world.answer, self._generator, hidden)
 
-    def _read(self, rankings: Any) -> tuple[ClickLog, Rows]:
+    def _read(self, rankings: Any) -> tuple[ClickLog, EncodedLog]:
         log = inputs.whole(self.model, rankings)
         return log, self._world.rows(log).without("click", "satisfied")
 
@@ -166,7 +166,9 @@ class Simulator:
             self._remember(keys, columns, names)
         values = np.array([self._remembered[key] for key in keys]).T
         ranks = {"rank": np.arange(1, len(docs) + 1)}
-        rows = Rows(np.array([0, len(docs)]), dict(zip(names, values, strict=True)) | ranks, {})
+        rows = EncodedLog(
+            np.array([0, len(docs)]), dict(zip(names, values, strict=True)) | ranks, {}
+        )
         pages = Pages(rows, np.zeros(1, int))
         clicks = visit(self.model, pages, self._world.answer, self._generator, False)["click"]
         return clicks.numpy().ravel().astype(np.int64)
@@ -194,13 +196,13 @@ class Simulator:
         for pages in batches(rows, BATCH_RESULTS, torch.float64):
             clicks = run(self.model, pages, self._world.answer)["clicks"].distribution
             pages.unpad(clicks.mean, found["click_chance"])
-            for head in self.model.heads():
-                chance = self._world.answer(head, pages)
+            for predictor in self.model.predictors():
+                chance = self._world.answer(predictor, pages)
                 if callable(chance):
                     chance = chance(torch.zeros(pages.shown.shape, dtype=torch.long), slice(None))
                 chance = chance.expand(pages.shown.shape)
-                top = (pages["rank"] == 1) & head.certain_at_top
-                pages.unpad(chance.masked_fill(top, 1), found[head.name])
+                top = (pages["rank"] == 1) & predictor.certain_at_top
+                pages.unpad(chance.masked_fill(top, 1), found[predictor.name])
         order = inputs.input_order(log)
         return log.to_pandas().assign(**{name: values[order] for name, values in found.items()})
 

@@ -10,13 +10,13 @@ from scipy import sparse
 from torch.special import ndtr
 
 import bayesclick as bc
-from bayesclick.data.encoded import Rows, last_click_ranks
+from bayesclick.data.encoded import EncodedLog, last_click_ranks
 from bayesclick.data.encoder import Encoder
 from bayesclick.inference.guide import weights as weights_module
 from bayesclick.inference.guide.sites import Curvature
-from bayesclick.inference.guide.variables import Unknowns
+from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.likelihood.sparse import Sweep
-from bayesclick.inference.optim.newton import System
+from bayesclick.inference.optim.newton import NewtonSystem
 
 LENGTH = 3
 
@@ -25,15 +25,15 @@ def prepared(model, name):
     log = known(name, 25, queries=2, length=LENGTH)[0].assign(kind=lambda x: x["doc"] % 5)
     guide = model.fit(log).state.guide
     rows = model.encode(Encoder(), bc.ClickLog(log))[1]
-    unknowns = Unknowns(guide.heads, guide.weights, guide.settled)
-    size = guide.settled.own.size + len(guide.weights)
-    return guide, rows, unknowns, np.random.default_rng(0).normal(0, 0.6, size)
+    variables = Variables(guide.predictors, guide.weights, guide.settled)
+    size = guide.settled.local_precision.size + len(guide.weights)
+    return guide, rows, variables, np.random.default_rng(0).normal(0, 0.6, size)
 
 
-def likelihood(name, rows, unknowns):
+def likelihood(name, rows, variables):
     def function(point):
-        totals, shared = (ndtr(x) for x in unknowns.split(point))
-        chance = {t: shared[unknowns.weights.members(t)] for t in unknowns.weights.terms}
+        totals, shared = (ndtr(x) for x in variables.split(point))
+        chance = {t: shared[variables.weights.members(t)] for t in variables.weights.terms}
         total = 0
         for pairs, clicks in zip(
             *(rows.columns[k].reshape(-1, LENGTH) for k in ("pair", "click")), strict=True
@@ -54,14 +54,17 @@ def likelihood(name, rows, unknowns):
 @pytest.mark.parametrize("name", ["PBM", "DBN"])
 def test_gradient_and_kept_curvature_equal_autograd(name):
     model = getattr(bc, name)()
-    _, rows, unknowns, point = prepared(model, name)
-    sweep = Sweep(model, rows, unknowns, np.random.default_rng(0), torch.device("cpu"))
+    _, rows, variables, point = prepared(model, name)
+    sweep = Sweep(model, rows, variables, np.random.default_rng(0), torch.device("cpu"))
     found = sweep(point, np.zeros_like(point))
     curvature = sweep.curvature(found)
 
-    function, at = likelihood(name, rows, unknowns), torch.tensor(point)
+    function, at = likelihood(name, rows, variables), torch.tensor(point)
     hessian = -torch.autograd.functional.hessian(function, at, vectorize=True).numpy()
-    kept, local = np.array([curvature @ unit for unit in np.eye(len(point))]), curvature.own.size
+    kept, local = (
+        np.array([curvature @ unit for unit in np.eye(len(point))]),
+        curvature.local_precision.size,
+    )
     assert found.derivatives.expected.item() == pytest.approx(function(at).item(), rel=1e-5)
     np.testing.assert_allclose(found.gradient, torch.func.grad(function)(at), atol=1e-4)
     np.testing.assert_allclose(kept.diagonal()[:local], hessian.diagonal()[:local], atol=1e-4)
@@ -73,31 +76,36 @@ def test_gradient_and_kept_curvature_equal_autograd(name):
 
 @pytest.mark.parametrize("few", [600, 8])
 def test_the_eliminated_system_equals_a_dense_solve(few, monkeypatch):
-    monkeypatch.setattr(weights_module, "FEW", few)
+    monkeypatch.setattr(weights_module, "MAX_DENSE", few)
     monkeypatch.setattr("bayesclick.inference.optim.newton._CG_TOLERANCE", 1e-16)
-    guide, _, unknowns, gradient = prepared(bc.GCM(doc="kind"), "GCM")
-    rng, (heads, pairs), size = (
+    guide, _, variables, gradient = prepared(bc.GCM(doc="kind"), "GCM")
+    rng, (predictors, pairs), size = (
         np.random.default_rng(1),
-        guide.settled.own.shape,
+        guide.settled.local_precision.shape,
         len(guide.weights),
     )
-    design = rng.normal(size=(heads, pairs, size)) * (rng.random((heads, pairs, size)) < 0.2)
-    own = rng.uniform(0.1, 3, (heads, pairs))
+    design = rng.normal(size=(predictors, pairs, size)) * (
+        rng.random((predictors, pairs, size)) < 0.2
+    )
+    own = rng.uniform(0.1, 3, (predictors, pairs))
     shared = np.einsum("kpi,kp,kpj->ij", design, own, design)
     cross = tuple(sparse.csr_array(x) for x in design * own[..., None])
     curvature = Curvature(own, cross, sparse.csr_array(shared))
-    system = System(unknowns, curvature, guide.precisions)
+    system = NewtonSystem(variables, curvature, guide.precisions)
 
     pull = [
-        unknowns.local_prior(x, system.tiers)[1] for x in np.eye(len(gradient) + 1, len(gradient))
+        variables.local_prior(x, system.local_blocks)[1]
+        for x in np.eye(len(gradient) + 1, len(gradient))
     ]
     dense = np.array([curvature @ unit for unit in np.eye(len(gradient))]) + pull[-1] - pull[:-1]
     dense[own.size :, own.size :] += np.diag(system.prior)
-    assert bool(len(unknowns.weights.many)) == (few == 8)
+    assert bool(len(variables.weights.diagonal)) == (few == 8)
     np.testing.assert_allclose(system.solve(gradient), np.linalg.solve(dense, gradient), atol=1e-4)
     if few == 600:
         covariance = np.linalg.inv(dense)[own.size :, own.size :]
-        np.testing.assert_allclose(system.root @ system.root.T, covariance, atol=1e-9)
+        np.testing.assert_allclose(
+            system.covariance_factor @ system.covariance_factor.T, covariance, atol=1e-9
+        )
 
 
 def test_last_click_ranks_equal_a_plain_loop():
@@ -107,7 +115,7 @@ def test_last_click_ranks_equal_a_plain_loop():
     click, expected = rng.random(starts[-1]) < 0.5, []
     for row in range(starts[-1]):
         expected.append(0 if row in starts else rank[row - 1] if click[row - 1] else expected[-1])
-    found = last_click_ranks(Rows(starts, {"rank": rank, "click": click}, {}))
+    found = last_click_ranks(EncodedLog(starts, {"rank": rank, "click": click}, {}))
     np.testing.assert_array_equal(found, expected)
 
 
@@ -115,12 +123,12 @@ def test_last_click_ranks_equal_a_plain_loop():
 @pytest.mark.parametrize("clicked", [True, False])
 def test_passing_over_skips_changes_no_derivative(name, clicked):
     model = getattr(bc, name)()
-    _, rows, unknowns, point = prepared(model, name)
+    _, rows, variables, point = prepared(model, name)
     rows = rows.adding(click=rows.columns["click"] & clicked)
-    everywhere = tuple(replace(head, at_clicks=False) for head in unknowns.heads)
-    assert everywhere != unknowns.heads
+    everywhere = tuple(replace(predictor, at_clicks=False) for predictor in variables.predictors)
+    assert everywhere != variables.predictors
     results = []
-    for each in (unknowns, replace(unknowns, heads=everywhere)):
+    for each in (variables, replace(variables, predictors=everywhere)):
         sweep = Sweep(model, rows, each, np.random.default_rng(0), torch.device("cpu"))
         found = sweep(point, np.full_like(point, 0.1))
         results.append(np.r_[found.gradient, sweep.curvature(found) @ point, *sweep.exposure()])
@@ -132,8 +140,8 @@ def test_exposure_counts_every_impression(model):
     log = known("DBN", 200)[0]
     log = log.assign(kind=log["page"] % 3, price=np.sqrt(log["doc"]))
     guide = model.fit(log).state.guide
-    for head in guide.heads:
-        for term in head.direct_terms:
-            total, squares = guide.exposure[:, guide.weights.members(head.table(term))].sum(1)
+    for predictor in guide.predictors:
+        for term in predictor.direct_terms:
+            total, squares = guide.exposure[:, guide.weights.members(predictor.table(term))].sum(1)
             assert squares == pytest.approx(len(log), rel=1e-4)  # a number is standardised
             assert total == pytest.approx(0 if term.name == "price" else len(log), abs=0.01)
