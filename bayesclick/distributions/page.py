@@ -1,30 +1,32 @@
-"""A page's clicks as one event, with examination summed out."""
+"""The clicks on a page as one event, with examination summed out.
+
+Let L_i be the probability that the user has reached result i, given the clicks above it. With the
+probabilities a_i of attraction, e_i of examination, and g_i of going on after the outcome c_i,
+
+    P(c_i = 1 | c_<i) = L_i e_i a_i,
+    L_{i+1} = g_i L_i P(c_i | reached) / P(c_i | c_<i).
+
+This is the forward algorithm of a hidden Markov model with the states "still there" and "gone".
+`Examined` is the case g = 1, which needs no recursion. Chuklin, Markov and de Rijke (2015), Click
+Models for Web Search, describe the models that are special cases.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
-from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
+from bayesclick.distributions.base import PageDistribution
+from bayesclick.distributions.base import Visit as Visit
 from bayesclick.distributions.recursion import PageLogProb, Taken, advance, walk
 
 ByLastClick = Callable[[Tensor, slice], Tensor]
-"""A chance that depends on the last click: (its place from 1, or 0; which results) -> chances."""
+"""A probability that depends on the last click: (its place from 1, or 0; which results) -> it."""
 
-Chance = Tensor | float | ByLastClick
-
-
-class Visit(NamedTuple):
-    """One simulated visit, as boolean tensors [..., rank]."""
-
-    clicked: Tensor
-    examined: Tensor
-    attracted: Tensor
-    went_on: Tensor
+Probability = Tensor | float | ByLastClick
 
 
 def last_click(clicks: Tensor) -> Tensor:
@@ -34,60 +36,85 @@ def last_click(clicks: Tensor) -> Tensor:
     return torch.nn.functional.pad(upto[..., :-1], (1, 0))
 
 
-class Chain(TorchDistribution):
-    """The user starts at the top, goes down, and never resumes after stopping.
+class _Step(NamedTuple):
+    """The probabilities at some results. `examine` is None if every result reached is examined."""
 
-    Parameters
-    ----------
-    attract, after_click, after_skip
-        [..., rank]: the chances of clicking an examined result, and of going on after a click
-        and after a skip. Each may be a number, or a function of the last click.
-    shown
-        [..., rank]: 1 for a result and 0 for padding.
-    """
+    attract: Tensor
+    after_click: Tensor
+    after_skip: Tensor
+    examine: Tensor | None = None
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
-    support = constraints.independent(constraints.boolean, 1)
+    def examined(self, values: Tensor) -> Tensor:
+        return values if self.examine is None else values * self.examine
 
-    def __init__(
-        self, attract: Chance, after_click: Chance, after_skip: Chance, shown: Tensor
-    ) -> None:
-        self.shown = shown
-        self._chances = (attract, after_click, after_skip, *self._more_chances())
-        self._remembers = any(callable(chance) for chance in self._chances)
-        top = self._at(shown.new_zeros((*shown.shape[:-1], 1), dtype=torch.long), slice(1), False)
-        pages = torch.Size(np.broadcast_shapes(shown.shape[:-1], *(x.shape[:-1] for x in top)))
-        super().__init__(pages, shown.shape[-1:], validate_args=False)
+    @property
+    def click(self) -> Tensor:
+        """The probability of a click by a user who has reached the result."""
+        return self.examined(self.attract)
 
-    def _more_chances(self) -> tuple[Chance, ...]:
-        return ()
+
+class _Probabilities:
+    """The fields of `_Step` as a model gave them: numbers, tensors, or functions."""
+
+    def __init__(self, shown: Tensor, *given: Probability) -> None:
+        self.shown, self.given = shown, given
+        self.by_last_click = any(map(callable, given))
+        no_click = shown.new_zeros((*shown.shape[:-1], 1), dtype=torch.long)
+        top = (self._resolve(x, no_click, slice(1)).shape[:-1] for x in given)
+        self.batch_shape = np.broadcast_shapes(shown.shape[:-1], *top)
 
     @cached_property
     def _padded(self) -> bool:
         return not self.shown[..., -1].min()
 
-    def _at(self, last: Tensor | None, results: slice, masked: bool = True) -> list[Tensor]:
-        """Every chance at some results, given the last click above them."""
+    def _resolve(self, given: Probability, last: Tensor | None, results: slice) -> Tensor:
+        if callable(given):
+            assert last is not None
+            return given(last, results)
+        if not isinstance(given, Tensor):
+            return self.shown.new_full((1,), given)
+        whole = results == slice(None) or given.shape[-1:] in ((), (1,))
+        return torch.atleast_1d(given) if whole else given[..., results]
 
-        def resolve(chance: Chance) -> Tensor:
-            if callable(chance):
-                assert last is not None
-                return chance(last, results)
-            if not isinstance(chance, Tensor):
-                return self.shown.new_full((1,), chance)
-            whole = results == slice(None) or chance.shape[-1:] in ((), (1,))
-            return torch.atleast_1d(chance) if whole else chance[..., results]
+    def at(self, last: Tensor | None, results: slice) -> _Step:
+        """At some results, given the last click above them. Padding attracts no one."""
+        attract, *others = (self._resolve(x, last, results) for x in self.given)
+        return _Step(attract * self.shown[..., results] if self._padded else attract, *others)
 
-        chances = [resolve(chance) for chance in self._chances]
-        if masked and self._padded:
-            chances[0] = chances[0] * self.shown[..., results]
-        return chances
+    def after(self, clicks: Tensor) -> _Step:
+        """At every result, given the clicks above it."""
+        return self.at(last_click(clicks) if self.by_last_click else None, slice(None))
 
-    def _given(self, clicks: Tensor) -> list[Tensor]:
-        return self._at(last_click(clicks) if self._remembers else None, slice(None))
+
+class Chain(PageDistribution):
+    """The user starts at the top, goes down, and never resumes after stopping.
+
+    Parameters
+    ----------
+    attract, after_click, after_skip
+        [..., rank]: the probabilities of clicking an examined result, and of going on after a click
+        and after a skip. Each may be a number, or a function of the last click.
+    shown
+        [..., rank]: 1 for a result and 0 for padding.
+    examine
+        The probability of examining a result that was reached, if the user may pass one unread.
+    """
+
+    def __init__(
+        self,
+        attract: Probability,
+        after_click: Probability,
+        after_skip: Probability,
+        shown: Tensor,
+        examine: Probability | None = None,
+    ) -> None:
+        optional = () if examine is None else (examine,)
+        self._probabilities = _Probabilities(shown, attract, after_click, after_skip, *optional)
+        super().__init__(self._probabilities.batch_shape, shown)
 
     def _rank_first(self, clicks: Tensor) -> list[Tensor]:
-        tensors = [clicks, *self._given(clicks)]
+        step = self._probabilities.after(clicks)
+        tensors = [clicks, step.click, step.after_click, step.after_skip]
         dims = max(x.dim() for x in tensors)
         return [x[(None,) * (dims - x.dim())].movedim(-1, 0) for x in tensors]
 
@@ -95,104 +122,95 @@ class Chain(TorchDistribution):
         return PageLogProb.apply(*self._rank_first(value))
 
     def conditional(self, clicks: Tensor) -> Tensor:
-        """[..., rank]: each result's click chance, given the `clicks` above it."""
-        clicks, attract, *going_on = self._rank_first(clicks)
-        _, looking = walk(*Taken(clicks).steps(attract, *going_on))
+        clicks, click, *going_on = self._rank_first(clicks)
+        _, looking = walk(*Taken(clicks).steps(click, *going_on))
         # Below an impossible click nothing is defined. Take the limit: the user was looking.
         if looking.isnan().any():
             tiny = torch.finfo(looking.dtype).tiny ** 0.5
-            possible = (x.clamp_min(tiny) for x in (attract, *going_on))
+            possible = (x.clamp_min(tiny) for x in (click, *going_on))
             _, looking = walk(*Taken(clicks).steps(*possible))
-        return (looking * attract).movedim(0, -1)
-
-    @property
-    def mean(self) -> Tensor:
-        """[..., rank]: each result's click chance, before any click is seen."""
-        return self.marginals()[0]
+        return (looking * click).movedim(0, -1)
 
     def marginals(self) -> tuple[Tensor, Tensor]:
-        """[..., rank]: each result's chance of a click and of a look, before any click is seen."""
-        return self._marginals_by_last_click() if self._remembers else self._plain_marginals()
-
-    def _plain_marginals(self) -> tuple[Tensor, Tensor]:
-        """A walk on which nothing is observed, so that every outcome is certain."""
-        attract, after_click, after_skip, *examine = self._at(None, slice(None))
-        attract = prod(examine, start=attract)
-        goes_on = torch.lerp(after_skip, after_click, attract)
+        if self._probabilities.by_last_click:
+            return self._marginals_by_last_click()
+        # With nothing observed, the recursion runs on outcomes whose probability is 1.
+        step = self._probabilities.at(None, slice(None))
+        goes_on = torch.lerp(step.after_skip, step.after_click, click := step.click)
         goes_on = goes_on.expand(*self.batch_shape, *self.event_shape).movedim(-1, 0)
         certain = goes_on.new_ones((len(goes_on), *[1] * len(self.batch_shape)))
         looking = walk(certain, certain, goes_on)[1].movedim(0, -1)
-        return looking * attract, prod(examine, start=looking)
+        return looking * click, step.examined(looking)
 
     def _marginals_by_last_click(self) -> tuple[Tensor, Tensor]:
-        # One state for each place that the last click may have: its chance, and `looking` given it.
+        # One state for each place of the last click: its probability, and `looking` given it.
         mass = looking = self.shown.new_ones((*self.batch_shape, 1))
-        one, tiny, chances = mass.new_ones(1), torch.finfo(mass.dtype).tiny, []
-        looks = []
+        one, tiny, clicked, examined = mass.new_ones(1), torch.finfo(mass.dtype).tiny, [], []
         for i in range(self.event_shape[0]):
             last = torch.arange(i + 1, device=mass.device).expand(*self.shown.shape[:-1], -1)
-            attract, after_click, after_skip, *examine = self._at(last, slice(i, i + 1))
-            looks.append(prod(examine, start=mass * looking).sum(-1, keepdim=True))
-            attract = prod(examine, start=attract)
-            clicks = mass * looking * attract
-            chances.append(clicks.sum(-1, keepdim=True))
-            resumes = (clicks * after_click).sum(-1, keepdim=True)
-            skips, looking = advance(looking, one, (1 - attract).clamp_min(tiny), after_skip)
-            mass = torch.cat([mass * skips, chances[-1]], -1)
-            looking = torch.cat([looking, resumes / chances[-1].clamp_min(tiny)], -1)
-        return torch.cat(chances, -1), torch.cat(looks, -1)
+            step = self._probabilities.at(last, slice(i, i + 1))
+            examined.append(step.examined(mass * looking).sum(-1, keepdim=True))
+            clicks = mass * looking * (click := step.click)
+            clicked.append(clicks.sum(-1, keepdim=True))
+            resumes = (clicks * step.after_click).sum(-1, keepdim=True)
+            skips, looking = advance(looking, one, (1 - click).clamp_min(tiny), step.after_skip)
+            mass = torch.cat([mass * skips, clicked[-1]], -1)
+            looking = torch.cat([looking, resumes / clicked[-1].clamp_min(tiny)], -1)
+        return torch.cat(clicked, -1), torch.cat(examined, -1)
 
     def visit(self, shape: tuple[int, ...] = (), generator: torch.Generator | None = None) -> Visit:
-        """Draw clicks, with the hidden behaviour that led to them."""
         size = (*shape, *self.batch_shape, 1)
         like: dict[str, Any] = {"dtype": self.shown.dtype, "device": self.shown.device}
 
-        def happens(chance: Tensor) -> Tensor:
-            return torch.rand(size, generator=generator, **like) < chance
+        def happens(probability: Tensor) -> Tensor:
+            return torch.rand(size, generator=generator, **like) < probability
 
         looking = self.shown.new_ones(size, dtype=torch.bool)
-        last, steps = torch.zeros_like(looking, dtype=torch.long), []
+        last, states = torch.zeros_like(looking, dtype=torch.long), []
         for i in range(self.event_shape[0]):
-            attract, after_click, after_skip, *examine = self._at(last, slice(i, i + 1))
-            examined, attracted = (
-                looking & happens(*examine) if examine else looking,
-                happens(attract),
-            )
+            step = self._probabilities.at(last, slice(i, i + 1))
+            examined = looking if step.examine is None else looking & happens(step.examine)
+            attracted = happens(step.attract)
             clicked = examined & attracted
-            *_, goes_on = Taken(clicked.to(attract.dtype)).steps(attract, after_click, after_skip)
+            *_, goes_on = Taken(clicked.to(step.attract.dtype)).steps(*step[:3])
             looking = looking & happens(goes_on)
-            if self._remembers:
+            if self._probabilities.by_last_click:
                 last = torch.maximum(last, clicked * (i + 1))
-            steps.append((clicked, examined, attracted, looking))
-        return Visit(*(torch.stack(x)[..., 0].movedim(0, -1) for x in zip(*steps, strict=True)))
+            states.append((clicked, examined, attracted, looking))
+        return Visit(*(torch.stack(x)[..., 0].movedim(0, -1) for x in zip(*states, strict=True)))
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self.visit(tuple(sample_shape)).clicked.to(self.shown.dtype)
 
 
-class Examined(Chain):
+class Examined(PageDistribution):
     """A result is clicked if it is examined and attractive; the user never leaves.
 
     Parameters
     ----------
     attract, examine
-        [..., rank]: the two chances. Each may be a function of the last click.
+        [..., rank]: the two probabilities. Each may be a function of the last click.
     shown
         [..., rank]: 1 for a result and 0 for padding.
     """
 
-    def __init__(self, attract: Chance, examine: Chance, shown: Tensor) -> None:
-        self._examine = examine
-        super().__init__(attract, 1.0, 1.0, shown)
-
-    def _more_chances(self) -> tuple[Chance, ...]:
-        return (self._examine,)
+    def __init__(self, attract: Probability, examine: Probability, shown: Tensor) -> None:
+        self._endless = Chain(attract, 1.0, 1.0, shown, examine)
+        super().__init__(self._endless.batch_shape, shown)
 
     def conditional(self, clicks: Tensor) -> Tensor:
-        attract, _, _, examine = self._given(clicks)
-        return attract * examine
+        return self._endless._probabilities.after(clicks).click
 
     def log_prob(self, value: Tensor) -> Tensor:
-        each = Taken(value).chance(self.conditional(value)).log()
+        each = Taken(value).probability(self.conditional(value)).log()
         return each.sum(-1) if each.shape[-1] > 1 else each.squeeze(-1)
+
+    def marginals(self) -> tuple[Tensor, Tensor]:
+        return self._endless.marginals()
+
+    def visit(self, shape: tuple[int, ...] = (), generator: torch.Generator | None = None) -> Visit:
+        return self._endless.visit(shape, generator)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self._endless.sample(sample_shape)

@@ -1,5 +1,11 @@
 """The one recursion behind every click model: is the user still looking?
 
+    outcome_i     = looking_i acts_i + (1 - looking_i) skipped_i
+    looking_{i+1} = looking_i acts_i goes_on_i / outcome_i
+
+It is the scaled forward algorithm of a two-state hidden Markov model (Rabiner 1989), and a page's
+probability is the product of the outcomes.
+
 Tensors here have the rank as their *first* dimension, so that each step reads contiguous memory.
 """
 
@@ -18,24 +24,24 @@ def advance(
     Parameters
     ----------
     looking
-        The chance that the user has reached this result, given the clicks above.
+        The probability that the user has reached this result, given the clicks above.
     skipped
-        1 for a skip and 0 for a click: also the outcome's chance for a user who has left.
+        1 for a skip and 0 for a click: also the outcome's probability for a user who has left.
     acts
-        The outcome's chance for a user who is looking.
+        The outcome's probability for a user who is looking.
     goes_on
-        The chance that such a user then moves to the next result.
+        The probability that such a user then moves to the next result.
 
     Returns
     -------
-    The outcome's chance given the clicks above, and `looking` for the next result.
+    The outcome's probability given the clicks above, and `looking` for the next result.
     """
     outcome = torch.lerp(skipped, acts, looking)
     return outcome, (looking * acts).div_(outcome).mul_(goes_on)
 
 
 def walk(skipped: Tensor, acts: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
-    """Each result's outcome chance, and the chance of having reached it, down a whole page."""
+    """The probability of each result's outcome, and of having reached it, down a whole page."""
     looking, outcomes = [acts.new_ones(np.broadcast_shapes(acts.shape, goes_on.shape)[1:])], []
     for step in zip(skipped, acts, goes_on, strict=True):
         outcome, reached = advance(looking[-1], *step)
@@ -51,7 +57,7 @@ class Taken:
         self.clicks, self.skipped = clicks, 1 - clicks
         self.sign = clicks - self.skipped
 
-    def chance(self, of_click: Tensor) -> Tensor:
+    def probability(self, of_click: Tensor) -> Tensor:
         return torch.addcmul(self.skipped, self.sign, of_click)
 
     def steps(
@@ -59,7 +65,7 @@ class Taken:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`advance`'s last three arguments."""
         goes_on = torch.lerp(after_skip, after_click, self.clicks)
-        return self.skipped, self.chance(attract), goes_on
+        return self.skipped, self.probability(attract), goes_on
 
 
 class PageLogProb(torch.autograd.Function):
@@ -70,9 +76,9 @@ class PageLogProb(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, clicks: Tensor, *chances: Tensor) -> Tensor:
+    def forward(ctx: Any, clicks: Tensor, *probabilities: Tensor) -> Tensor:
         taken = Taken(clicks)
-        skipped, acts, goes_on = taken.steps(*chances)
+        skipped, acts, goes_on = taken.steps(*probabilities)
         outcomes, looking = walk(skipped, acts, goes_on)
         ctx.save_for_backward(clicks, taken.sign, skipped, acts, goes_on, outcomes, looking)
         return _log_product(outcomes)
@@ -86,7 +92,7 @@ class PageLogProb(torch.autograd.Function):
         rows = zip(goes_on, acts_scaled, skipped_scaled, d_acts, d_goes_on, strict=True)
         huge = torch.finfo(acts.dtype).max ** 0.5
 
-        # The scaled chance of all that lies below, for a user who goes on and for one who leaves.
+        # The scaled probability of all that lies below, if the user goes on and if they leave.
         if_on = if_off = upstream
         for goes, if_looking, if_gone, either, gap in reversed(list(rows)):
             torch.sub(if_on, if_off, out=gap).mul_(if_looking)
@@ -109,5 +115,5 @@ def _log_product(outcomes: Tensor) -> Tensor:
     products = torch.stack([part.prod(0) for part in outcomes.split(10)])
     if products.min() > torch.finfo(outcomes.dtype).tiny:
         return products.log_().sum(0)
-    # The sum is NaN only below a click whose chance is zero, where the answer is log 0.
+    # The sum is NaN only below a click whose probability is zero, where the answer is log 0.
     return outcomes.log().sum(0).nan_to_num_(-torch.inf, neginf=-torch.inf)

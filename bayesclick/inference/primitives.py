@@ -18,6 +18,7 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from bayesclick.data.pages import Pages
+from bayesclick.distributions.base import completed, whole
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.inference.terms import LinearPredictor, Lookup, Matrix, Term, Vector
 
@@ -180,4 +181,8 @@ def run(
     """Run a program with each score answered, and return what it observes."""
     with PYRO_STACK, _Substituting(answer, reuse) as handler:
         program(pages)
+    if (clicks := handler.sites.get("clicks")) and not whole(clicks.distribution):
+        handler.sites["clicks"] = clicks._replace(
+            distribution=completed(clicks.distribution, pages.shown)
+        )
     return handler.sites

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
-from bayesclick.distributions.page import Chain
+from bayesclick.distributions.base import PageDistribution
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.state import FitState
@@ -32,7 +32,7 @@ def log_likelihood(clicks: Any, pages: Pages) -> tuple[Tensor, np.ndarray]:
     assert observed is not None
     exact = clicks.log_prob(observed)
     impossible = ~exact.isfinite()
-    if impossible.any() and isinstance(clicks, Chain):
+    if impossible.any() and isinstance(clicks, PageDistribution):
         outcomes = (1 - observed - clicks.conditional(observed)).abs().clamp_min(FLOOR)
         exact = torch.where(impossible, (outcomes.log() * pages.shown).sum(-1), exact)
     return exact, impossible.reshape(-1, len(pages)).any(0).numpy()

@@ -96,7 +96,10 @@ def visit(
         would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < chance)
         return would_satisfy[0].to(pages.dtype)
 
-    seen = run(known, pages, deciding)["clicks"].distribution.visit(generator=generator)
+    clicks = run(known, pages, deciding)["clicks"].distribution
+    seen = clicks.visit(generator=generator)
+    if seen.examined is None or seen.attracted is None:
+        raise clicks.lacks("visit(shape, generator)", "simulate hidden states")
     states = {
         "click": seen.clicked,
         "was_examined": seen.examined,
