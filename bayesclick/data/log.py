@@ -10,11 +10,11 @@ import pandas as pd
 import pyarrow as pa
 
 from bayesclick.data.arrays import ranges
-from bayesclick.data.checking import read_clicks, read_features, read_rankings
 from bayesclick.data.columns import Roles, RowError, columns_of
-from bayesclick.data.grouping import starts_of
-from bayesclick.data.lists import explode, holds_lists
-from bayesclick.data.times import chronological
+from bayesclick.data.parsing.grouping import starts_of
+from bayesclick.data.parsing.lists import explode, holds_lists
+from bayesclick.data.parsing.results import read_clicks, read_features, read_rankings
+from bayesclick.data.parsing.times import chronological
 from bayesclick.errors import DataError
 
 

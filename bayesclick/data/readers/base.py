@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from bayesclick.data.columns import Roles, RowError, decoded, find, to_arrow
-from bayesclick.data.features import named_features
 from bayesclick.data.ids import comparable
 from bayesclick.data.log import ClickLog
-from bayesclick.data.spelling import spelled_categories, spelled_feature, spelled_ids
+from bayesclick.data.parsing.features import named_features
+from bayesclick.data.parsing.spelling import spelled_categories, spelled_feature, spelled_ids
 from bayesclick.errors import DataError
 
 # Each row carries its file's number and its own, packed in one integer, for messages.

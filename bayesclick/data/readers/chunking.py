@@ -9,9 +9,9 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from bayesclick.data.grouping import MAX_PAGE_LENGTH
 from bayesclick.data.ids import changes
 from bayesclick.data.log import ClickLog
+from bayesclick.data.parsing.grouping import MAX_PAGE_LENGTH
 from bayesclick.data.readers.base import Batches
 from bayesclick.data.readers.spill import Spill
 from bayesclick.data.readers.survey import Survey, hashes, page_column, survey

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from bayesclick.data.columns import Roles, RowError, columns_of, find, listed, plain
 from bayesclick.data.encoder import RESERVED
-from bayesclick.data.features import typed_features
 from bayesclick.data.log import ClickLog
+from bayesclick.data.parsing.features import typed_features
 from bayesclick.data.readers.base import ORIGIN
 from bayesclick.data.readers.formats import open_batches
 from bayesclick.data.readers.source import CHUNK_ROWS, Scan

@@ -23,10 +23,10 @@ from bayesclick.data.columns import (
     plain,
     to_arrow,
 )
-from bayesclick.data.lists import column_for, explode, holds_lists, is_list
+from bayesclick.data.parsing.lists import column_for, explode, holds_lists, is_list
+from bayesclick.data.parsing.spelling import exact_integers
 from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, Reading
 from bayesclick.data.readers.tables import delimited
-from bayesclick.data.spelling import exact_integers
 from bayesclick.errors import DataError
 
 Choose = Callable[[list[str]], list[str]]

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from bayesclick.data.columns import to_arrow
-from bayesclick.data.lists import column_for
+from bayesclick.data.parsing.lists import column_for
+from bayesclick.data.parsing.spelling import bytes_of
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.database import Connection, as_block, database, fetch, scalar
 from bayesclick.data.readers.records import records
-from bayesclick.data.spelling import bytes_of
 from bayesclick.errors import DataError
 
 _MOST_KEYS = 1000

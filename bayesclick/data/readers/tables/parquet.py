@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from bayesclick.data.lists import is_list
+from bayesclick.data.parsing.lists import is_list
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.paths import unreadable
 from bayesclick.data.readers.prefetch import ahead

@@ -5,12 +5,12 @@ import pyarrow as pa
 
 from bayesclick.data.columns import counts, decoded, flags, ranks, to_arrow
 from bayesclick.data.ids import comparable
+from bayesclick.data.parsing.spelling import spelled_ids
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.database import Connection, as_block, scalar
 from bayesclick.data.readers.events.base import Loaded
 from bayesclick.data.readers.survey import survey
 from bayesclick.data.readers.tables.base import Tables
-from bayesclick.data.spelling import spelled_ids
 from bayesclick.errors import DataError
 
 _PAGES = """

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from bayesclick.data.arrays import ranges
 from bayesclick.data.columns import Roles, RowError, counts, flags, ranks, to_arrow, to_chunks
-from bayesclick.data.features import typed_features
-from bayesclick.data.grouping import Layout, arrange, query_of_pages
 from bayesclick.data.ids import Ids, encode, read_ids
+from bayesclick.data.parsing.features import typed_features
+from bayesclick.data.parsing.grouping import Layout, arrange, query_of_pages
 from bayesclick.errors import DataError
 
 _STANDARD_NAMES = ("page", "query", "doc", "rank", "click", "satisfied")

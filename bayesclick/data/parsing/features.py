@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bayesclick.data.columns import RowError, decoded, find, listed, shown, to_arrow, to_chunks
-from bayesclick.data.spelling import strays_among_numbers
+from bayesclick.data.parsing.spelling import strays_among_numbers
 from bayesclick.errors import DataError
 
 
