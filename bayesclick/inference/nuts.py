@@ -29,7 +29,7 @@ _LOG_PRECISION_SD = 0.3  # typical of the small logs that NUTS is for
 
 
 class _FittedPriors(Messenger):
-    """Gives each score the prior that the variational fit used."""
+    """Gives each linear predictor the prior that the variational fit used."""
 
     def __init__(self, guide: Guide) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class _Coordinates:
     def __call__(self, flat: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The sites' values, the log Jacobian up to a constant, and the point that they make."""
         guide, tensor = self.guide, flat.new_tensor
-        scales, few, many, *local = flat.split(self.sizes)
+        scales, dense, diagonal, *local = flat.split(self.sizes)
         precision = {table: tensor(value) for table, value in guide.precisions.items()}
         sites, jacobian = {}, flat.new_zeros(())
         for table, z in zip(self.variables.learned, scales, strict=True):
@@ -71,9 +71,10 @@ class _Coordinates:
         spread = tensor(guide.variance[guide.independent] ** 0.5)
         shared = tensor(guide.mean - guide.weights.prior_mean)
         shared = (
-            shared + torch.cat([tensor(guide.covariance_factor) @ few, spread * many])[self.order]
+            shared
+            + torch.cat([tensor(guide.covariance_factor) @ dense, spread * diagonal])[self.order]
         )
-        # A weight follows its table's scale as far as the evidence leaves it free.
+        # A weight follows its table's scale as far as the Gaussian sites leaves it free.
         grown = torch.stack([precision[t] / guide.precisions[t] for t in guide.weights.terms]).log()
         stretch = -grown[guide.weights.table_of] * tensor(self.free) / 2
         shared = tensor(guide.weights.prior_mean) + shared * stretch.exp()
@@ -89,7 +90,7 @@ class _Coordinates:
             slope = (tensor(self.marginals.pairs.precision_mean[k]) - evidence * centre).index_add(
                 0, torch.from_numpy(cross.row), -tensor(cross.data) * shared[cross.col]
             )
-            # The local tier given these scales: a fixed map would leave NUTS a funnel.
+            # The local block given these scales: a fixed map would leave NUTS a funnel.
             conditional_variance, by_query = 1 / (evidence + precision[pair]), 0 * evidence
             if query in precision:
                 shrinkage, zeros = (

@@ -1,7 +1,7 @@
-"""The statements of a model's program, and running it with its scores answered.
+"""The statements of a model's program, and running it with its linear predictors given.
 
 Left alone they are ordinary `pyro.sample` statements, so a program runs under `Predictive`, NUTS
-and stock `SVI`. The guide answers them itself, from the touched rows alone.
+and stock `SVI`. The default fit and the predictions substitute their own values through `run`.
 """
 
 import math
@@ -39,8 +39,10 @@ class Observation(NamedTuple):
 def probit(score: Tensor) -> Tensor:
     """Phi(score), kept off 0 and 1 by no more than rounding would move it."""
     limits = torch.finfo(score.dtype)
-    chance = (score * -math.sqrt(0.5)).erfc_().mul_(0.5)  # exact in the lower tail, unlike `ndtr`
-    return chance.clamp_(limits.eps**2, 1 - limits.eps)
+    probability = (
+        (score * -math.sqrt(0.5)).erfc_().mul_(0.5)
+    )  # exact in the lower tail, unlike `ndtr`
+    return probability.clamp_(limits.eps**2, 1 - limits.eps)
 
 
 def link(predictor: LinearPredictor, score: Tensor) -> Tensor:
@@ -49,7 +51,7 @@ def link(predictor: LinearPredictor, score: Tensor) -> Tensor:
 
 @effectful(type="score")
 def score(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
-    """The head's value at each result: one Gaussian weight a term, summed and linked."""
+    """The predictor's value at each result: one Gaussian weight a term, summed and linked."""
     tables = {}
     for term in predictor.terms:
         name, zero = predictor.table(term), torch.zeros((), dtype=pages.dtype, device=pages.device)
@@ -70,12 +72,12 @@ def score(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
 
 
 @effectful(type="again")
-def again(chance: Tensor) -> Tensor:
-    """The same chance, for a second and separate factor of a page's probability.
+def again(probability: Tensor) -> Tensor:
+    """The same probability, for a second and separate factor of a page's probability.
 
-    The loop's curvature takes that probability to be linear in each use of a chance.
+    The default fit's curvature takes that probability to be linear in each use of a probability.
     """
-    return chance
+    return probability
 
 
 @effectful(type="observe")
@@ -135,7 +137,7 @@ def compose(
 
 
 def _cells(term: Term, pages: Pages, last: Tensor, results: slice) -> Tensor:
-    """The term's places, given the last clicks. Every head asks for the same, so they are kept."""
+    """The term's places, given the last clicks. They are cached, as predictors share them."""
     asked, answer = pages.memo.get(type(term), ((None, None), None))
     if asked[0] is not last or asked[1] != results:
         if _cells not in pages.memo:
@@ -176,9 +178,9 @@ def run(
     program: Callable[[Pages], object],
     pages: Pages,
     answer: Substitution,
-    reuse: Callable[[Tensor], Tensor] = lambda chance: chance,
+    reuse: Callable[[Tensor], Tensor] = lambda probability: probability,
 ) -> dict[str, Observation]:
-    """Run a program with each score answered, and return what it observes."""
+    """Run a program with each linear predictor substituted, and return what it observes."""
     with PYRO_STACK, _Substituting(answer, reuse) as handler:
         program(pages)
     if (clicks := handler.sites.get("clicks")) and not whole(clicks.distribution):

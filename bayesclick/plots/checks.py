@@ -18,7 +18,7 @@ _STATISTICS = {
     "clicks per page": ("clicks", "share of pages"),
     "last click": ("rank of the last click (0: none)", "share of pages"),
 }
-# Most chances are small, and a logarithm has no place for a rate of 0.
+# Most probabilities are small, and a logarithm has no place for a rate of 0.
 _ROOT_SCALE = (lambda x: np.sign(x) * np.sqrt(np.abs(x)), lambda x: x * np.abs(x))
 _FAR_BEHIND = 5
 _ROOT_TICKS = np.array([0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1])

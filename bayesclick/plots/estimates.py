@@ -43,7 +43,7 @@ def _cut(table: pd.DataFrame, whole: pd.DataFrame, which: str) -> str:
 
 
 def propensities(post: canvas.Posteriors, *, level: float = 0.9, ax: Any = None) -> "Axes":
-    """The chance that each rank is examined, relative to the first, with its interval as a band."""
+    """Each rank's probability of being examined, relative to the first, with its interval."""
     tables = [(name, x.propensities(level), colour) for name, x, colour in canvas.named(post)]
     (ax,) = canvas.panels(ax)
     lines = []
@@ -61,7 +61,7 @@ def propensities(post: canvas.Posteriors, *, level: float = 0.9, ax: Any = None)
 
 
 def examination(post: "Posterior", *, ax: Any = None) -> "Axes":
-    """UBM's grid: the chance that a rank is examined, given the rank of the last click above it."""
+    """UBM's grid: the probability that a rank is examined, given the last click above it."""
     table = post.estimates("examination")
     if "last_click" not in table:
         raise DataError(
@@ -76,9 +76,9 @@ def examination(post: "Posterior", *, ax: Any = None) -> "Axes":
     if len(grid) <= _DEEPEST_NUMBERED:
         ax.set_yticks(range(len(grid)), ["none", *map(str, range(1, len(grid)))])
         for last, place in np.argwhere(~np.isnan(grid)):
-            chance = grid[last, place]
-            style = {"color": "white" if chance > 0.6 else canvas.INK, "fontsize": "x-small"}
-            ax.text(place + 1, last, f"{chance:.2f}", style, ha="center", va="center")
+            probability = grid[last, place]
+            style = {"color": "white" if probability > 0.6 else canvas.INK, "fontsize": "x-small"}
+            ax.text(place + 1, last, f"{probability:.2f}", style, ha="center", va="center")
     canvas.title(ax, "The chance of being examined")
     canvas.whole_ticks(ax)
     ax.set(xlabel="rank", ylabel="rank of the last click")
@@ -93,7 +93,7 @@ def weights(
     level: float = 0.9,
     ax: Any = None,
 ) -> list["Axes"]:
-    """The GCM's weights for some features, or for all, with a panel for each score.
+    """The GCM's weights for some features, or for all, with a panel for each predictor.
 
     Of more than `top` values, those whose effect is clearest are shown.
     """

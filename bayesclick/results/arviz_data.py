@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import whole_number
-from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.marginals import Marginals, sampler_diagnostics
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
@@ -24,42 +24,15 @@ from bayesclick.results.evaluate.page_scores import log_likelihood
 from bayesclick.results.prediction import distributions, predictive_of
 from bayesclick.results.simulate.simulation import generator_from
 
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
-
 _CHAINS = 4  # ArviZ's summaries want several, so independent draws are dealt into these
 _MOST_WEIGHTS = 1000  # of one feature
 
 
 def to_arviz(
-    post: "Posterior",
-    log: Any = None,
-    *,
-    query: object = None,
-    draws: int = 400,
-    max_pairs: int = 2_500,
-    max_results: int = 200_000,
-    seed: int = 0,
+    fit: FitState, log: Any, query: object, draws: int, max_pairs: int, max_results: int, seed: int
 ) -> Any:
-    """Joint draws for ArviZ: an `InferenceData` on ArviZ 0.23, and a `DataTree` on 1.3.
-
-    `posterior` has `relevance` and each of the model's chances, labelled with your own ids. With a
-    log come `log_likelihood` (by page), `observed_data` and `posterior_predictive`, all from the
-    same draws. For `az.loo`, give the log that was fitted. `constant_data` has each pair's `query`
-    and `doc`, and the ids behind each page and result.
-
-    Parameters
-    ----------
-    query
-        Keep only the pairs of this query, or of these.
-    draws
-        Independent draws, dealt into four chains, so R-hat says nothing of them. A NUTS fit gives
-        its own chains whole.
-    max_pairs, max_results
-        Beyond these, the most-shown pairs are kept, and a random sample of the pages, which is the
-        same for every model. A warning gives the counts, and so do each group's `attrs`.
-    """
-    fit, chains = post.state, post.state.guide.chains or _CHAINS
+    """See `Posterior.to_arviz`."""
+    chains = fit.guide.chains or _CHAINS
     draws = fit.guide.draws or -(-whole_number("draws", draws, 2) // chains) * chains
     layout = _Layout(fit)
     keys = layout.choose_pairs(query, whole_number("max_pairs", max_pairs, 1))
@@ -71,7 +44,7 @@ def to_arviz(
             fit.model, log, whole_number("max_results", max_results, 1), seed
         )
         layout.list_pages(log, pages)
-        predictive = _scene_with(fit, log, keys)
+        predictive = _predictive_with(fit, log, keys)
         marginals = predictive.marginals
 
     parts = []
@@ -90,9 +63,9 @@ def to_arviz(
     if layout.ids:
         data["constant_data"] = layout.ids
     if layout.cuts:
-        warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=2)
+        warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=3)
     attrs: dict[str, Any] = {"inference_library": "bayesclick", "model": repr(fit.model)}
-    attrs |= {} if fit.guide.samples is None else fit.guide.samples.diagnostics
+    attrs |= sampler_diagnostics(fit.guide)
     return arviz_compat.container(data, layout.labels, attrs | {"kept": "; ".join(layout.cuts)})
 
 
@@ -101,8 +74,8 @@ def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
     return values.reshape(chains, -1, *values.shape[1:])
 
 
-def _scene_with(fit: FitState, log: ClickLog, keys: np.ndarray) -> PosteriorPredictive:
-    """The log's scene, knowing of some more pairs, so that one draw serves both."""
+def _predictive_with(fit: FitState, log: ClickLog, keys: np.ndarray) -> PosteriorPredictive:
+    """The log's predictive, knowing of some more pairs, so that one draw serves both."""
     predictive = predictive_of(fit, log, logged=True)
     pairs = fit.guide.pairs_near(keys).overridden_by(predictive.marginals.pairs)
     predictive.marginals = Marginals(
@@ -154,7 +127,7 @@ class _Layout:
     ----------
     shared
         Each variable that is linear in the shared weights: its dimensions, its design, and
-        whether it is a chance.
+        whether it is a probability.
     cuts
         What was kept, wherever that is not everything.
     """
@@ -238,7 +211,7 @@ class _Layout:
     ) -> dict[str, Any]:
         """The same draws as `PosteriorPredictive.draws` makes from this `key`."""
         shared, totals = marginals.draw(count, np.random.default_rng(key))
-        chances = pair_tables.pair_chances(
+        probabilities = pair_tables.pair_probabilities(
             marginals, shared, totals, np.searchsorted(marginals.pairs.keys, keys)
         )
         variables: dict[str, Any] = {}
@@ -248,11 +221,11 @@ class _Layout:
             if predictor.local
         }
         if names := tuple(x for x in self.fit.model.relevance_from if links.get(x) == "probit"):
-            variables["relevance"] = ("pair",), pair_values(self.fit, names, chances)
-        for name, values in chances.items():
+            variables["relevance"] = ("pair",), pair_values(self.fit, names, probabilities)
+        for name, values in probabilities.items():
             variables[name if links[name] == "probit" else f"{name}_score"] = ("pair",), values
-        for name, (dims, design, is_chance) in self.shared.items():
+        for name, (dims, design, is_probability) in self.shared.items():
             values = (design @ shared[:, : design.shape[1]].T).T
-            values = ndtr(values) if is_chance else values
+            values = ndtr(values) if is_probability else values
             variables[name] = dims, values if dims else values[:, 0]
         return variables

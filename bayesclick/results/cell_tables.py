@@ -1,4 +1,4 @@
-"""The click rate of each cell of a matrix, whatever scale its score is on."""
+"""The click rate of each cell of a matrix, whatever scale its linear predictor is on."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.errors import DataError
+from bayesclick.inference.guide.marginals import table_means
 from bayesclick.inference.primitives import run
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import LinearPredictor
@@ -19,7 +20,7 @@ _SHARES /= _SHARES.sum()
 
 
 def cell_table(fit: FitState, level: float, query: object, candidates: object) -> pd.DataFrame:
-    """`Posterior.relevance` for a model whose rate rises with the score of its one local head."""
+    """`Posterior.relevance` for a model whose rate rises with its one local predictor."""
     if candidates is not None:
         raise DataError("For cells that the table did not have, use predict or predict_interval.")
     (predictor,) = (predictor for predictor in fit.guide.predictors if predictor.local)
@@ -36,7 +37,7 @@ def cell_table(fit: FitState, level: float, query: object, candidates: object) -
 
 
 def _rates(fit: FitState, scores: np.ndarray) -> np.ndarray:
-    """The program's mean outcome at [draw, cell] scores, with its constants at their means."""
+    """The program's mean outcome at [draw, cell] values, with its constants at their means."""
     guide, count = fit.guide, scores.shape[1]
     assert fit.sample is not None
     fixed = {k: np.broadcast_to(fit.sample.columns[k][0], count) for k in fit.model.columns}
@@ -44,9 +45,7 @@ def _rates(fit: FitState, scores: np.ndarray) -> np.ndarray:
     def answer(predictor: LinearPredictor, _: Pages) -> Any:
         if predictor.local:
             return torch.tensor(scores)[..., None]
-        return torch.tensor(guide.mean[guide.weights.members(predictor.table(predictor.terms[0]))])[
-            None
-        ]
+        return torch.tensor(table_means(guide, predictor.table(predictor.terms[0])))[None]
 
     pages = Pages(EncodedLog(np.arange(count + 1), fixed, {}), np.arange(count), torch.float64)
     return run(fit.model, pages, answer)["clicks"].distribution.mean[..., 0].numpy()

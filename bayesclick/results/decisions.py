@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,38 +18,20 @@ from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
 from bayesclick.results import pair_tables, propensities, summaries
-from bayesclick.results.draws import available, groups, marginals_of, pair_scores, pair_values
+from bayesclick.results.draws import available, groups, marginals_of, pair_predictors, pair_values
 from bayesclick.results.prediction import distributions
 
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
-
-Traits = Mapping[str, np.ndarray]
+PairFeatures = Mapping[str, np.ndarray]
 
 _BLOCK_PAIRS = 8192
 _THOMPSON_DRAWS = 1024  # a query with more pages than this uses its draws again
 
 
 def chance_better(
-    post: "Posterior",
-    query: object,
-    doc: object,
-    other: object,
-    *,
-    of: str = "relevance",
-    draws: int = 10_000,
-    seed: int = 0,
+    fit: FitState, query: object, doc: object, other: object, of: str, draws: int, seed: int
 ) -> float:
-    """The chance that `doc` is more relevant to `query` than `other` is.
-
-    A tie counts a half. An id never seen gets its prior. In a log without queries, `query` is None.
-
-    Parameters
-    ----------
-    of
-        What to compare: "relevance", or a chance such as "attractiveness".
-    """
-    fit, names = post.state, pair_scores(post.state, of)
+    """See `Posterior.chance_better`."""
+    names = pair_predictors(fit, of)
     queries = _codes(fit, "query", ["" if query is None else query])
     keys, places = np.unique(
         pair_keys(queries, _codes(fit, "doc", [doc, other])), return_inverse=True
@@ -72,57 +54,38 @@ def _codes(fit: FitState, name: str, ids: list[object]) -> np.ndarray:
 def _draws(
     fit: FitState,
     keys: np.ndarray,
-    pair_features: Traits,
+    pair_features: PairFeatures,
     names: tuple[str, ...],
     draws: int,
     seed: int,
 ) -> np.ndarray:
-    """[draw, key]: of relevance, or of one chance."""
+    """[draw, key]: of relevance, or of one probability."""
     marginals, values = marginals_of(fit, keys, pair_features), np.empty((draws, len(keys)))
     places = np.searchsorted(marginals.pairs.keys, keys)
     for which, count, key in groups(marginals, draws, seed):
         drawn = marginals.draw(count, np.random.default_rng(key))
-        values[which] = pair_values(fit, names, pair_tables.pair_chances(marginals, *drawn, places))
+        values[which] = pair_values(
+            fit, names, pair_tables.pair_probabilities(marginals, *drawn, places)
+        )
     return values
 
 
 def rank(
-    post: "Posterior",
-    log: Any = None,
-    *,
-    query: object = None,
-    by: Literal["thompson", "lower", "mean"] = "thompson",
-    of: str = "relevance",
-    top: int | None = None,
-    level: float = 0.9,
-    seed: int = 0,
+    fit: FitState,
+    log: Any,
+    query: object,
+    by: Literal["thompson", "lower", "mean"],
+    of: str,
+    top: int | None,
+    level: float,
+    seed: int,
 ) -> pd.DataFrame:
-    """Put documents in order, best first.
-
-    Parameters
-    ----------
-    log
-        Pages to reorder. Each keeps its own documents, with their features, and its own ranks.
-    query
-        Without a log: make a page of every known document for this query, or these, or for all.
-    by
-        "thompson" orders each page by a draw of its own, so a document leads as often as it is
-        likely to be the best. "lower" plays safe, by the lower end of the interval of `level`.
-    of
-        What to order by: "relevance", or a chance such as "attractiveness".
-    top
-        Keep only this many results of each page.
-
-    Returns
-    -------
-    The columns `page, query, doc, rank`, any features, and the `score` that gave the order. It goes
-    as it is to `simulate` and `expected_clicks`.
-    """
+    """See `Posterior.rank`."""
     if by not in ("thompson", "lower", "mean"):
         raise DataError(f"by must be 'thompson', 'lower' or 'mean', not {by!r}.")
     if log is not None and query is not None:
         raise DataError("Give a log to reorder or a query to rank for, not both.")
-    fit, names = post.state, pair_scores(post.state, of)
+    names = pair_predictors(fit, of)
     if log is None:
         rows, table = _known_pairs(fit, query)
     else:
@@ -163,7 +126,7 @@ def _known_pairs(fit: FitState, query: object) -> tuple[EncodedLog, pd.DataFrame
     return EncodedLog.of_pairs(starts, {"pair": pair}, {"pair": keys}), pd.DataFrame(table)
 
 
-def _blocks(rows: EncodedLog) -> Iterator[tuple[slice, np.ndarray, Traits]]:
+def _blocks(rows: EncodedLog) -> Iterator[tuple[slice, np.ndarray, PairFeatures]]:
     """Runs of whole queries among the rows' pairs, with their keys and features."""
     starts = run_starts(queries_of(rows.keys))
     bounds = np.r_[starts[run_starts(starts // _BLOCK_PAIRS)], len(rows.keys)]
@@ -179,7 +142,11 @@ def _blocks(rows: EncodedLog) -> Iterator[tuple[slice, np.ndarray, Traits]]:
 
 
 def _summary(
-    fit: FitState, keys: np.ndarray, pair_features: Traits, names: tuple[str, ...], level: float
+    fit: FitState,
+    keys: np.ndarray,
+    pair_features: PairFeatures,
+    names: tuple[str, ...],
+    level: float,
 ) -> summaries.Summary:
     marginals, predictors = (
         marginals_of(fit, keys, pair_features),
@@ -207,30 +174,9 @@ def _thompson(fit: FitState, rows: EncodedLog, names: tuple[str, ...], seed: int
 
 
 def expected_clicks(
-    post: "Posterior",
-    rankings: Any,
-    logged: Any = None,
-    *,
-    level: float = 0.9,
-    draws: int = 200,
-    seed: int = 0,
+    fit: FitState, rankings: Any, logged: Any, level: float, draws: int, seed: int
 ) -> pd.DataFrame:
-    """The clicks a page that proposed `rankings` would get, beside the logged ones.
-
-    Both are judged by the same draws, and a document is no more relevant for being promoted.
-
-    Parameters
-    ----------
-    logged
-        The rankings to compare with. By default the same pages, with their documents in the order
-        of their usual ranks in the training log, and those never shown last.
-
-    Returns
-    -------
-    The rows `proposed`, `logged` and `difference`, with `mean, sd, lower, upper`. The column
-    `chance_best` is how likely each of the two is to get more clicks than the other.
-    """
-    fit = post.state
+    """See `Posterior.expected_clicks`."""
     summaries.half_width(level)
     encoder, proposed = fit.model.encode(fit.encoder, inputs.whole(fit.model, rankings))
     if logged is None and not fit.model.of_pages:
@@ -256,7 +202,7 @@ def expected_clicks(
     gain = totals[:, 0] - totals[:, 1]
     wins = _share_won(gain.round(6))
     if fit.model.of_pages and not propensities.separable(fit):
-        warnings.warn(propensities.INSEPARABLE, stacklevel=2)
+        warnings.warn(propensities.INSEPARABLE, stacklevel=3)
     table = summaries.of_draws(np.c_[totals, gain], level) | {
         "chance_best": [wins, 1 - wins, np.nan]
     }

@@ -1,24 +1,47 @@
-"""How a posterior looks in a notebook."""
+"""A posterior's notes to its reader, and how it looks in a notebook."""
 
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from bayesclick.data.encoded import queries_of
-from bayesclick.inference.components.network import Network
+from bayesclick.inference.components.network import FittedNetwork, Network
+from bayesclick.inference.components.out_of_fold import CrossFitted
+from bayesclick.inference.guide.marginals import sampler_diagnostics
 from bayesclick.inference.state import FitState
-
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
+from bayesclick.results import propensities
+from bayesclick.results.estimates import named_table, relevance_table
 
 _ROWS = 5
 
 
-def html(post: "Posterior") -> str:
-    """What was fitted, any notes, the shared chances, and the busiest query's best documents."""
-    fit, chains = post.state, post.state.guide.chains
+def notes(fit: FitState) -> list[str]:
+    """See `Posterior.notes`."""
+    notes = [f"{count:,} {reason}" for reason, count in fit.report.items()]
+    if not fit.converged:
+        notes.append("Stopped before convergence: means and intervals are rough.")
+    nuts = sampler_diagnostics(fit.guide)
+    if nuts and (nuts["r_hat"] > 1.05 or nuts["divergences"]):
+        notes.append(
+            f"NUTS has not mixed well (R-hat {nuts['r_hat']:.2f}, {nuts['divergences']} "
+            "divergences). Raise warmup= and draws=."
+        )
+    if any(isinstance(each, FittedNetwork) for each in fit.guide.components.values()):
+        notes.append("The backbone's weights are point estimates: no interval covers them.")
+    if any(isinstance(each, CrossFitted) for each in fit.guide.components.values()):
+        notes.append(
+            "The backbone's weights are point estimates. Each pair's interval includes their "
+            "error, as measured on held-out pairs."
+        )
+    if fit.model.of_pages and not propensities.separable(fit):
+        notes.append(propensities.INSEPARABLE)
+    return notes
+
+
+def html(fit: FitState) -> str:
+    """What was fitted, any notes, the shared probabilities, and the busiest query's top results."""
+    chains = fit.guide.chains
     method = f"NUTS, {chains} chains" if chains else "natural-gradient SVI"
     if any(
         isinstance(term, Network) for predictor in fit.guide.predictors for term in predictor.terms
@@ -28,16 +51,16 @@ def html(post: "Posterior") -> str:
         f"<p><b>Posterior</b> of <code>{escape(repr(fit.model))}</code> by {method}: "
         f"{fit.pages:,} pages, {fit.impressions:,} impressions</p>"
     ]
-    if notes := post.notes:
-        parts.append(f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in notes)}</ul>")
-    constants = {x.name: post.estimates(x.name) for x in fit.guide.predictors if x.constant}
+    if lines := notes(fit):
+        parts.append(f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in lines)}</ul>")
+    constants = {x.name: named_table(fit, x.name) for x in fit.guide.predictors if x.constant}
     if constants:
         table = pd.concat(constants, names=["parameter"]).reset_index(level=0)
         parts.append(_table("Shared by all queries, with 90% intervals", table))
     local = [predictor for predictor in fit.guide.predictors if predictor.local]
-    chances = {predictor.name for predictor in local if predictor.link == "probit"}
-    if chances & set(fit.model.relevance_from) or (local and fit.model.coupling == "rows"):
-        table = post.relevance(query=busiest_query(fit))
+    probabilities = {predictor.name for predictor in local if predictor.link == "probit"}
+    if probabilities & set(fit.model.relevance_from) or (local and fit.model.of_rows):
+        table = relevance_table(fit, query=busiest_query(fit))
         title = (
             f"Relevance for the busiest query: {min(_ROWS, len(table))} of {len(table):,} documents"
         )

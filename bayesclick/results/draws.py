@@ -35,8 +35,8 @@ def page_blocks(rows: EncodedLog, draws: int) -> list[np.ndarray]:
     return np.array_split(by_query, count)
 
 
-def pair_scores(fit: FitState, of: str) -> tuple[str, ...]:
-    """The local heads behind `of`, which is "relevance" or the name of one."""
+def pair_predictors(fit: FitState, of: str) -> tuple[str, ...]:
+    """The local predictors behind `of`, which is "relevance" or the name of one."""
     local = [predictor.name for predictor in fit.guide.predictors if predictor.local]
     names = fit.model.relevance_from if of == "relevance" else fit.model.groups.get(of, (of,))
     if not local:
@@ -66,7 +66,7 @@ def marginals_of(fit: FitState, keys: np.ndarray, given: Mapping[str, np.ndarray
 
 
 def pair_values(
-    fit: FitState, names: tuple[str, ...], chances: Mapping[str, np.ndarray]
+    fit: FitState, names: tuple[str, ...], probabilities: Mapping[str, np.ndarray]
 ) -> np.ndarray:
-    """Relevance, or the one chance that `names` holds."""
-    return fit.model.relevance({name: chances[name] for name in names})
+    """Relevance, or the one probability that `names` holds."""
+    return fit.model.relevance({name: probabilities[name] for name in names})

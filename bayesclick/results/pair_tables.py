@@ -13,7 +13,7 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import blocks
-from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.marginals import Marginals, average_user
 from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import Feature, LinearPredictor
@@ -30,7 +30,7 @@ def pair_table(
     queries: object = None,
     candidates: ClickLog | None = None,
 ) -> pd.DataFrame:
-    """`combine` of some local heads' chances, by query and then best first."""
+    """`combine` of some local predictors' probabilities, by query and then best first."""
     guide, encoder, wanted = fit.guide, fit.encoder, None
     if candidates is None:
         pairs = guide.all_pairs() if queries is None else pairs_of(fit, queries)
@@ -69,10 +69,12 @@ def summary_of(
     combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
     level: float,
 ) -> summaries.Summary:
-    if marginals.guide.samples is not None:
+    if marginals.guide.draws:
         drawn = marginals.draw(marginals.guide.draws, np.random.default_rng(0))
-        chances = pair_chances(marginals, *drawn, np.arange(len(marginals.pairs)))
-        return summaries.of_draws(combine({h.name: chances[h.name] for h in predictors}), level)
+        probabilities = pair_probabilities(marginals, *drawn, np.arange(len(marginals.pairs)))
+        return summaries.of_draws(
+            combine({h.name: probabilities[h.name] for h in predictors}), level
+        )
     scores = {predictor.name: _moments(marginals, predictor) for predictor in predictors}
     if len(predictors) > 1:
         return summaries.of_function(combine, scores, level)
@@ -90,45 +92,39 @@ def pairs_of(fit: FitState, queries: object) -> PairSites:
 
 
 class AtTop(NamedTuple):
-    """What a pair's total lacks of its score at rank 1, averaged over the log's users.
+    """What a pair's total lacks of its linear predictor at rank 1, averaged over the log's users.
 
-    The score is `(total + (design + user) @ weights) * flatten`.
+    The predictor is `(total + (design + user) @ weights) * flatten`.
     """
 
     design: sparse.csr_array  # [pair, weight]
     user: np.ndarray  # [weight]: the average user
-    flatten: float  # users differ, which pulls their average chance towards a half
+    flatten: float  # users differ, which pulls their average probability towards a half
 
 
 def at_top(marginals: Marginals, predictor: LinearPredictor) -> AtTop:
     guide, pairs = marginals.guide, marginals.pairs
-    of_user = [t for t in predictor.direct_terms if isinstance(t, Feature) and t.of_user]
-    rows = pairs.rows
-    others = [term for term in predictor.direct_terms if term not in of_user]
-    user, spread = np.zeros(len(guide.weights)), 0.0
-    for term in of_user:
-        members = guide.weights.members(predictor.table(term))
-        user[members], square = guide.exposure[:, members] / guide.exposed
-        spread += square @ guide.mean[members] ** 2 - (user[members] @ guide.mean[members]) ** 2
-    design = guide.weights.design(predictor, others, rows, rows.column, len(pairs))
-    return AtTop(design, user, (1 + max(spread, 0)) ** -0.5)
+    others = [t for t in predictor.direct_terms if not (isinstance(t, Feature) and t.of_user)]
+    user, variance = average_user(guide, predictor)
+    design = guide.weights.design(predictor, others, pairs.rows, pairs.rows.column, len(pairs))
+    return AtTop(design, user, (1 + variance) ** -0.5)
 
 
 def _moments(marginals: Marginals, predictor: LinearPredictor) -> summaries.Moments:
     design, user, flatten = at_top(marginals, predictor)
-    mean, variance = marginals.marginal(
-        marginals.variables.local_predictors.index(predictor), design, user
-    )
+    mean, variance = marginals.marginal(marginals.local_predictors.index(predictor), design, user)
     return mean * flatten, variance * flatten**2
 
 
-def pair_chances(
+def pair_probabilities(
     marginals: Marginals, shared: np.ndarray, totals: list[np.ndarray], places: np.ndarray
 ) -> Mapping[str, np.ndarray]:
-    """[draw, place] for each local head: its chance at rank 1, as `Posterior.estimates` has it."""
-    chances = {}
-    for predictor, total in zip(marginals.variables.local_predictors, totals, strict=True):
+    """[draw, place] for each local predictor: its probability at rank 1."""
+    probabilities = {}
+    for predictor, total in zip(marginals.local_predictors, totals, strict=True):
         design, user, flatten = at_top(marginals, predictor)
         scores = total[:, places] + (design[places] @ shared.T).T + (shared @ user)[:, None]
-        chances[predictor.name] = ndtr(scores * flatten) if predictor.link == "probit" else scores
-    return chances
+        probabilities[predictor.name] = (
+            ndtr(scores * flatten) if predictor.link == "probit" else scores
+        )
+    return probabilities

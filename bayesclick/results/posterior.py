@@ -1,35 +1,32 @@
 """The result of every fit."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.readers.flat import cell_logs
-from bayesclick.errors import DataError
+from bayesclick.data.log import ClickLog
 from bayesclick.inference import storage
-from bayesclick.inference.components.network import FittedNetwork
-from bayesclick.inference.components.out_of_fold import CrossFitted
+from bayesclick.inference.guide.marginals import sampler_diagnostics
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.program.inputs import joined
 from bayesclick.inference.state import FitState
 from bayesclick.inference.train import train
 from bayesclick.results import (
     arviz_data,
     decisions,
     display,
+    estimates,
     export,
     prediction,
-    propensities,
     shared_tables,
 )
-from bayesclick.results.cell_tables import cell_table
 from bayesclick.results.evaluate import diagnostics, scoring
-from bayesclick.results.export import ranker_data
+from bayesclick.results.evaluate import labels as label_tables
 from bayesclick.results.export.judgments import judgments
-from bayesclick.results.pair_tables import pair_table
+from bayesclick.results.export.ranker_data import RankerData, click_weights, ranker_data
 from bayesclick.results.simulate import simulation
 
 
@@ -61,7 +58,7 @@ class Posterior:
 
     @property
     def converged(self) -> bool:
-        """Whether every chunk met the loop's test of convergence."""
+        """Whether every chunk met the test of convergence."""
         return self.state.converged
 
     @property
@@ -72,36 +69,12 @@ class Posterior:
     @property
     def sampler_diagnostics(self) -> dict[str, float]:
         """After NUTS: the largest `r_hat`, the smallest `ess`, and the count of `divergences`."""
-        samples = self.state.guide.samples
-        return {} if samples is None else dict(samples.diagnostics)
+        return sampler_diagnostics(self.state.guide)
 
     @property
     def notes(self) -> list[str]:
         """What a reader of these results should know."""
-        notes = [f"{count:,} {reason}" for reason, count in self.report.items()]
-        if not self.converged:
-            notes.append("Stopped before convergence: means and intervals are rough.")
-        nuts = self.sampler_diagnostics
-        if nuts and (nuts["r_hat"] > 1.05 or nuts["divergences"]):
-            notes.append(
-                f"NUTS has not mixed well (R-hat {nuts['r_hat']:.2f}, {nuts['divergences']} "
-                "divergences). Raise warmup= and draws=."
-            )
-        if any(isinstance(part, FittedNetwork) for part in self.state.guide.components.values()):
-            notes.append("The backbone's weights are point estimates: no interval covers them.")
-        if any(isinstance(part, CrossFitted) for part in self.state.guide.components.values()):
-            notes.append(
-                "The backbone's weights are point estimates. Each pair's interval includes their "
-                "error, as measured on held-out pairs."
-            )
-        if self.model.of_pages and not propensities.separable(self.state):
-            notes.append(propensities.INSEPARABLE)
-        return notes
-
-    @property
-    def _has_cells(self) -> bool:
-        """Whether pairs are the cells of a matrix, whose relevance is their predicted rate."""
-        return self.model.coupling == "rows" and any(h.local for h in self.state.guide.predictors)
+        return display.notes(self.state)
 
     def relevance(
         self, level: float = 0.9, *, query: object = None, candidates: Any = None
@@ -119,53 +92,19 @@ class Posterior:
         -------
         The columns `query, doc, mean, sd, lower, upper, impressions, clicks`.
         """
-        if self._has_cells:
-            return cell_table(self.state, level, query, candidates)
-        fitted = {
-            predictor.name
-            for predictor in self.state.guide.predictors
-            if predictor.local and predictor.link == "probit"
-        }
-        names = tuple(name for name in self.model.relevance_from if name in fitted)
-        if not names:
-            raise DataError(f"{self.model!r} has no relevance for each query and document.")
-        log = (
-            None
-            if candidates is None
-            else joined(list(cell_logs(candidates, {"query": "query", "doc": "doc"})))
-        )
-        return pair_table(self.state, names, self.model.relevance, level, query, log)
+        return estimates.relevance_table(self.state, level, query, candidates)
 
     def estimates(self, name: str, level: float = 0.9) -> pd.DataFrame:
-        """One of the model's chances, such as "attractiveness", "examination" or "continuation".
+        """One of the model's probabilities, such as "attractiveness" or "examination".
 
-        A chance of a pair has `relevance`'s columns. Others have `rank` and `last_click`, as far as
-        they depend on them. A name that stands for several chances adds a `parameter` column.
+        A probability of a pair has `relevance`'s columns. Others have `rank` and `last_click`, as
+        far as they depend on them. A name that stands for several probabilities adds a `parameter`
+        column.
         """
-        predictors = {predictor.name: predictor for predictor in self.state.guide.predictors}
-        groups, fixed = self.model.groups, getattr(self.model, "fixed", {})
-        if name in groups and len(groups[name]) == 1:
-            return self.estimates(groups[name][0], level)
-        if name in groups:
-            tables = {part: self.estimates(part, level) for part in groups[name]}
-            table = pd.concat(tables, names=["parameter"]).reset_index(level=0)
-            return table.reset_index(drop=True)
-        if name in fixed:
-            return shared_tables.fixed_table(fixed[name])
-        if self._has_cells and (name,) == self.model.relevance_from:
-            return self.relevance(level)
-        if name not in predictors:
-            names = sorted({*predictors, *groups, *fixed})
-            raise DataError(f"{type(self.model).__name__} has no {name!r}. It has {names}.")
-        if predictors[name].local:
-            return pair_table(self.state, (name,), self.model.relevance, level)
-        table = shared_tables.predictor_table(self.state, predictors[name], level)
-        if predictors[name].certain_at_top and "last_click" not in table:
-            return propensities.widened(self.state, table, level)
-        return table
+        return estimates.named_table(self.state, name, level)
 
     def weights(self, level: float = 0.9) -> pd.DataFrame:
-        """The weight of each feature value in each score, on the probit scale.
+        """The weight of each feature value in each linear predictor, on the probit scale.
 
         A category's weights are centred on their mean. A number's is for one standard deviation.
 
@@ -176,7 +115,7 @@ class Posterior:
         return shared_tables.weight_table(self.state, level)
 
     def propensities(self, level: float = 0.9) -> pd.DataFrame:
-        """The chance that each rank is examined, relative to the first.
+        """The probability that each rank is examined, relative to the first.
 
         Where that depends on the results above, it is the mean over a sample of the log's pages.
 
@@ -184,22 +123,10 @@ class Posterior:
         -------
         The columns `rank, mean, sd, lower, upper`.
         """
-        if not self.model.of_pages:
-            raise DataError(f"{type(self.model).__name__} does not model examination. Use PBM.")
-        for predictor in self.state.guide.predictors:
-            if predictor.certain_at_top and all(
-                term.reads in ((), ("rank",)) for term in predictor.terms
-            ):
-                return self.estimates(predictor.name, level)
-        table = propensities.averaged_over_pages(self.state, level)
-        return (
-            table
-            if getattr(self.model, "fixed", {})
-            else propensities.widened(self.state, table, level)
-        )
+        return estimates.propensity_table(self.state, level)
 
     def predict(self, log: Any, conditional: bool = True, *, logged: bool = True) -> np.ndarray:
-        """Each row's click chance, in input order.
+        """Each row's click probability, in input order.
 
         Parameters
         ----------
@@ -225,26 +152,348 @@ class Posterior:
     def predict_interval(
         self, log: Any, level: float = 0.9, *, draws: int = 400, seed: int = 0
     ) -> pd.DataFrame:
-        """Each row's click chance before any click is seen, with an interval, in input order.
+        """Each row's click probability before any click is seen, with an interval, in input order.
 
         Where rows are click rates, the interval is for the observed rate, noise and all.
         """
         return prediction.intervals(self.state, log, level, draws, seed)
 
-    simulate = simulation.simulate
-    to_arviz = arviz_data.to_arviz
-    chance_better = decisions.chance_better
-    rank = decisions.rank
-    expected_clicks = decisions.expected_clicks
-    check = diagnostics.check
-    calibration = diagnostics.calibration
-    perplexity_by_rank = diagnostics.perplexity_by_rank
-    ndcg = diagnostics.ndcg
-    judgments = judgments
-    export = export.export
-    click_weights = ranker_data.click_weights
-    ranker_data = ranker_data.ranker_data
-    _repr_html_ = display.html
+    def simulate(
+        self, rankings: Any, seed: int = 0, *, joint: bool = False, hidden: bool = False
+    ) -> ClickLog:
+        """The same rankings, with simulated clicks in place of any they had.
+
+        By default each probability has its posterior mean, so click rates match
+        `predict(rankings, conditional=False, logged=False)`.
+
+        Parameters
+        ----------
+        joint
+            Draw the unknowns once, for all pages. Logs from several seeds then differ by as much as
+            the posterior is unsure. `Simulator.from_posterior` keeps such a draw for many calls.
+        hidden
+            Add the columns `was_examined`, `was_attractive` and, if the model has satisfaction,
+            `was_satisfied`.
+        """
+        return simulation.simulate(self.state, rankings, seed, joint, hidden)
+
+    def to_arviz(
+        self,
+        log: Any = None,
+        *,
+        query: object = None,
+        draws: int = 400,
+        max_pairs: int = 2_500,
+        max_results: int = 200_000,
+        seed: int = 0,
+    ) -> Any:
+        """Joint draws for ArviZ: an `InferenceData` on ArviZ 0.23, and a `DataTree` on 1.3.
+
+        `posterior` has `relevance` and each of the model's probabilities, labelled with your own
+        ids. With a log come `log_likelihood` (by page), `observed_data` and `posterior_predictive`,
+        all from the same draws. For `az.loo`, give the log that was fitted. `constant_data` has
+        each pair's `query` and `doc`, and the ids behind each page and result.
+
+        Parameters
+        ----------
+        query
+            Keep only the pairs of this query, or of these.
+        draws
+            Independent draws, dealt into four chains, so R-hat says nothing of them. A NUTS fit
+            gives its own chains whole.
+        max_pairs, max_results
+            Beyond these, the most-shown pairs are kept, and a random sample of the pages, which is
+            the same for every model. A warning gives the counts, and so do each group's `attrs`.
+        """
+        return arviz_data.to_arviz(self.state, log, query, draws, max_pairs, max_results, seed)
+
+    def chance_better(
+        self,
+        query: object,
+        doc: object,
+        other: object,
+        *,
+        of: str = "relevance",
+        draws: int = 10_000,
+        seed: int = 0,
+    ) -> float:
+        """The probability that `doc` is more relevant to `query` than `other` is.
+
+        A tie counts a half. An id never seen gets its prior. In a log without queries, `query` is
+        None.
+
+        Parameters
+        ----------
+        of
+            What to compare: "relevance", or a probability such as "attractiveness".
+        """
+        return decisions.chance_better(self.state, query, doc, other, of, draws, seed)
+
+    def rank(
+        self,
+        log: Any = None,
+        *,
+        query: object = None,
+        by: Literal["thompson", "lower", "mean"] = "thompson",
+        of: str = "relevance",
+        top: int | None = None,
+        level: float = 0.9,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Put documents in order, best first.
+
+        Parameters
+        ----------
+        log
+            Pages to reorder. Each keeps its own documents, with their features, and its own ranks.
+        query
+            Without a log: make a page of every known document for this query, or these, or for all.
+        by
+            "thompson" orders each page by a draw of its own, so a document leads as often as it is
+            likely to be the best. "lower" plays safe, by the lower end of the interval of `level`.
+        of
+            What to order by: "relevance", or a probability such as "attractiveness".
+        top
+            Keep only this many results of each page.
+
+        Returns
+        -------
+        The columns `page, query, doc, rank`, any features, and the `score` that gave the order. It
+        goes as it is to `simulate` and `expected_clicks`.
+        """
+        return decisions.rank(self.state, log, query, by, of, top, level, seed)
+
+    def expected_clicks(
+        self,
+        rankings: Any,
+        logged: Any = None,
+        *,
+        level: float = 0.9,
+        draws: int = 200,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """The clicks a page that proposed `rankings` would get, beside the logged ones.
+
+        Both are judged by the same draws, and a document is no more relevant for being promoted.
+
+        Parameters
+        ----------
+        logged
+            The rankings to compare with. By default the same pages, with their documents in the
+            order of their usual ranks in the training log, and those never shown last.
+
+        Returns
+        -------
+        The rows `proposed`, `logged` and `difference`, with `mean, sd, lower, upper`. The column
+        `chance_best` is how likely each of the two is to get more clicks than the other.
+        """
+        return decisions.expected_clicks(self.state, rankings, logged, level, draws, seed)
+
+    def check(
+        self,
+        log: Any,
+        *,
+        level: float = 0.9,
+        draws: int = 200,
+        max_results: int = 200_000,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Posterior predictive checks: the log beside replicas of it, each from one joint draw.
+
+        Parameters
+        ----------
+        max_results
+            A longer log is checked on a random sample of its pages, of about this many results.
+
+        Returns
+        -------
+        A row for each `statistic` and `value`: the "click rate" at each rank, the share of pages
+        with each number of "clicks per page", and the share with its "last click" at each rank (0
+        for none). `observed` is the log's figure; `mean, sd, lower, upper` are the replicas'.
+        `inside` says if the interval holds it, as about `level` of them should. `pages` is how many
+        it rests on.
+        """
+        return diagnostics.check(self.state, log, level, draws, max_results, seed)
+
+    def calibration(
+        self, log: Any, *, bins: int = 20, conditional: bool = True, level: float = 0.9
+    ) -> pd.DataFrame:
+        """Click rates beside predictions, in at most `bins` groups of results of about equal size.
+
+        Returns
+        -------
+        The columns `predicted, observed, lower, upper, impressions`. The interval is Jeffreys', for
+        the observed rate: a calibrated model's prediction falls inside about `level` of them.
+        """
+        return diagnostics.calibration(self.state, log, bins, conditional, level)
+
+    def perplexity_by_rank(self, log: Any, *, conditional: bool = True) -> pd.Series:
+        """The perplexity of the clicks at each rank: 1 is perfect, and 2 is a coin's.
+
+        Parameters
+        ----------
+        conditional
+            Predict each click given those above it, as `score` does.
+        """
+        return diagnostics.perplexity_by_rank(self.state, log, conditional)
+
+    def ndcg(self, labels: Any, k: int = 5, *, grade: str = "grade") -> pd.DataFrame:
+        """nDCG@k of the order by relevance, beside the logged order and the order by click rate.
+
+        The gain is 2^grade - 1, and ties are averaged. The logged order is by mean log rank. Only
+        labelled pairs that the log showed count, and only queries where one of those has a gain.
+
+        Parameters
+        ----------
+        labels
+            A table or a path, with the columns `query`, `doc` and `grade`. Grades count from 0.
+
+        Returns
+        -------
+        The rows `model`, `logged order` and `click rate`. `ndcg` is the mean over queries, `gain`
+        its difference from the logged order's, and `gain_se` the standard error of that. `queries`
+        and `pairs` count what was used, and `unused_labels` the rest.
+        """
+        return label_tables.ndcg(self.state, labels, k, grade)
+
+    def judgments(
+        self,
+        *,
+        by: str = "mean",
+        min_impressions: int | None = None,
+        grades: int | None = None,
+        per_query: bool = False,
+        thresholds: Sequence[float] | None = None,
+        level: float = 0.9,
+    ) -> pd.DataFrame:
+        """A grade for each pair that the log showed: by query, best first.
+
+        The scale of relevance depends on the model and the click rate, so by default a pair is
+        graded by its standing among all judged pairs. The lowest 40% get 0, the next 30% get 1, the
+        next 20% get 2, and the best 10% get 3. Equal values get equal grades.
+
+        Parameters
+        ----------
+        by
+            "mean", or "lower": the lower end of the interval of `level`, which asks for more
+            evidence.
+        min_impressions
+            Leave out the pairs shown less often, whose relevance mostly echoes the old ranker. By
+            default 10, or the median pair's count if that is lower, so at least half of the pairs
+            stay.
+        grades
+            How many grades there are, 4 by default. Their shares are as `grades : ... : 2 : 1`.
+        per_query
+            Grade each pair by its standing in its own query.
+        thresholds
+            In place of shares: the least relevance that earns grade 1, grade 2, and so on.
+
+        Returns
+        -------
+        The columns of `relevance`, with `grade`, and `qid`: the query's number from 1, which
+        updates keep. `attrs["report"]` counts what was left out, and `attrs["thresholds"]` holds
+        the thresholds (None with `per_query`).
+        """
+        return judgments(
+            self.state,
+            by=by,
+            min_impressions=min_impressions,
+            grades=grades,
+            per_query=per_query,
+            thresholds=thresholds,
+            level=level,
+        )
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        by: str = "mean",
+        min_impressions: int | None = None,
+        grades: int | None = None,
+        per_query: bool = False,
+        thresholds: Sequence[float] | None = None,
+        level: float = 0.9,
+        blank_query: str | None = None,
+        skip_unfit: bool = False,
+        **options: Any,
+    ) -> export.Exported:
+        """Write `judgments` for another tool. A failure leaves an earlier file whole.
+
+        Parameters
+        ----------
+        format
+            ``quepid``, ``ranklib``, ``trec``, ``elasticsearch``, ``opensearch``, ``csv`` or
+            ``parquet``. It may be left out for a path that ends in .csv, .parquet or .qrels.
+        by, min_impressions, grades, per_query, thresholds, level
+            As for `judgments`.
+        blank_query
+            The text to write for the empty query. In a format that needs text, it is otherwise left
+            out and counted, or called "all" if the log had no other query.
+        skip_unfit
+            Leave out, and count, the pairs with an id that the format cannot hold. By default such
+            an id is an error.
+        **options
+            - ``decimals=True``: for ``quepid`` and ``opensearch``, write relevance in place of
+              grades.
+            - ``header=True``: for ``ranklib``, list the queries first, as hello-ltr wants.
+            - ``index``, and ``fields`` or ``request``: for ``elasticsearch``, where and how to
+              search.
+            - ``name``: for ``opensearch``, what the list is called there.
+
+        Examples
+        --------
+        >>> post.export("judgments.csv", format="quepid", min_impressions=30, by="lower")
+        """
+        return export.export(
+            self.state,
+            path,
+            format,
+            by=by,
+            min_impressions=min_impressions,
+            grades=grades,
+            per_query=per_query,
+            thresholds=thresholds,
+            level=level,
+            blank_query=blank_query,
+            skip_unfit=skip_unfit,
+            **options,
+        )
+
+    def click_weights(self, log: Any, *, clip: float | None = 20.0) -> pd.DataFrame:
+        """An inverse-propensity weight for each impression, in input order.
+
+        A result's propensity is its click probability where it was shown, over its click
+        probability at rank 1. Under PBM that depends on the rank alone; under the other models,
+        also on the results above. The mean of `click * weight` over a pair's impressions estimates
+        its click rate at rank 1.
+
+        Parameters
+        ----------
+        clip
+            The largest weight, which trades a little bias for less variance. None sets no limit.
+
+        Returns
+        -------
+        The columns `page, query, doc, rank, click, propensity, weight, clipped`.
+        """
+        return click_weights(self.state, log, clip=clip)
+
+    def ranker_data(self, features: pd.DataFrame | None = None, **grading: Any) -> RankerData:
+        """Grades joined to a ranker's features, with the group sizes that LightGBM wants.
+
+        Pairs with no features, and queries whose pairs all have one grade, are left out and
+        counted. The grades are free of position bias, so do not also give LightGBM a `position`.
+
+        Parameters
+        ----------
+        features
+            One row for each `query` and `doc`; or for each `doc`, if there is no `query` column.
+        **grading
+            The options of `judgments`.
+        """
+        return ranker_data(self.state, features, **grading)
 
     def update(
         self,
@@ -290,6 +539,9 @@ class Posterior:
         storage.write(self.state, path)
 
     def __repr__(self) -> str:
-        alone = self.model.coupling == "rows" and self.state.pages == self.state.impressions
+        alone = self.model.of_rows and self.state.pages == self.state.impressions
         title = f"Posterior of {self.model!r}: {self.state.pages:,} {'rows' if alone else 'pages'}"
         return "\n  ".join([title, *self.notes])
+
+    def _repr_html_(self) -> str:
+        return display.html(self.state)

@@ -34,17 +34,21 @@ def distributions(
     dtype: torch.dtype = torch.float64,
     draws: int = 1,
 ) -> Iterator[tuple[Pages, Any]]:
-    """Batches of the scene's pages, each with the distribution of its clicks."""
+    """Batches of the predictive's pages, each with the distribution of its clicks."""
     for pages in batches(predictive.rows, max(BATCH_RESULTS // draws, 1000), dtype):
         yield pages, run(fit.model, pages, answer)["clicks"].distribution
 
 
-def chances(fit: FitState, log: ClickLog, conditional: bool, logged: bool = True) -> np.ndarray:
-    """Each result's click chance, in the log's sorted order."""
-    return chances_in(fit, predictive_of(fit, log, logged), conditional)
+def probabilities(
+    fit: FitState, log: ClickLog, conditional: bool, logged: bool = True
+) -> np.ndarray:
+    """Each result's click probability, in the log's sorted order."""
+    return probabilities_in(fit, predictive_of(fit, log, logged), conditional)
 
 
-def chances_in(fit: FitState, predictive: PosteriorPredictive, conditional: bool) -> np.ndarray:
+def probabilities_in(
+    fit: FitState, predictive: PosteriorPredictive, conditional: bool
+) -> np.ndarray:
     conditional &= fit.model.of_pages  # no other reads the clicks above
     if conditional and "click" not in predictive.rows.columns:
         raise DataError(
@@ -87,10 +91,10 @@ def intervals(fit: FitState, source: Any, level: float, draws: int, seed: int) -
 
 
 def predict(fit: FitState, source: Any, conditional: bool, logged: bool) -> np.ndarray:
-    """Click chances in input order, a chunk at a time."""
+    """Click probabilities in input order, a chunk at a time."""
     result = np.empty(0)
     for log in fit.model.chunks(source):
-        values, rows = chances(fit, log, conditional, logged), log.source_rows
+        values, rows = probabilities(fit, log, conditional, logged), log.source_rows
         if not len(result) and log.order is None and rows[-1] == len(rows) - 1:
             result = values
             continue

@@ -22,7 +22,7 @@ def separable(fit: FitState) -> bool:
 def widened(fit: FitState, table: pd.DataFrame, level: float) -> pd.DataFrame:
     """Examination by rank, no surer than the log's changes of rank allow.
 
-    The model alone can be surer, from the assumed shape of the prior; that is not evidence.
+    The model alone can be surer, from the assumed shape of the prior; the data do not support that.
     """
     log_sd = pair_stats.slope_sd(fit.guide.all_pairs().counts) * np.log(table["rank"])
     reach = np.exp(summaries.half_width(level) * log_sd)
@@ -37,10 +37,10 @@ def averaged_over_pages(fit: FitState, level: float) -> pd.DataFrame:
     """Where examination depends on the results above: its mean over the log's kind of page."""
     assert fit.sample is not None
     predictive = PosteriorPredictive(fit.guide, fit.sample, logged=True)
-    looks = np.empty((_DRAWS, fit.sample.starts[-1]))
+    examined = np.empty((_DRAWS, fit.sample.starts[-1]))
     answer = predictive.draws(_DRAWS, np.random.default_rng(0))
     for pages, clicks in distributions(fit, predictive, answer, torch.float32, _DRAWS):
-        pages.unpad(clicks.marginals()[1].expand(_DRAWS, -1, -1), looks)
+        pages.unpad(clicks.marginals()[1].expand(_DRAWS, -1, -1), examined)
     ranks, place = unique_inverse(fit.sample.columns["rank"])
-    draws = np.array([np.bincount(place, draw) for draw in looks]) / np.bincount(place)
+    draws = np.array([np.bincount(place, draw) for draw in examined]) / np.bincount(place)
     return pd.DataFrame({"rank": ranks} | summaries.of_draws(draws / draws[:, :1], level))

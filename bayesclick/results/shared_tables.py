@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import ndtr
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.guide.marginals import has_covariance, shared_marginal, was_observed
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import (
     BIAS,
@@ -35,18 +35,13 @@ def listed_ranks(fit: FitState) -> np.ndarray:
 
 def summary(guide: Guide, design: sparse.csr_array, link: str, level: float) -> summaries.Summary:
     """Of `design` [row, weight] times the shared weights, through a link."""
-    if guide.samples is not None:
-        draws = (design @ guide.samples.shared.reshape(guide.draws, -1).T).T
-        return summaries.of_draws(ndtr(draws) if link == "probit" else draws, level)
-    variance = np.square(design[:, guide.dense] @ guide.covariance_factor).sum(1)
-    variance += design[:, guide.independent].power(2) @ guide.variance[guide.independent]
-    return summaries.of_link(link, design @ guide.mean, variance, level)
+    return summaries.of_marginal(link, shared_marginal(guide, design), level)
 
 
 def places(
     fit: FitState, predictor: LinearPredictor
 ) -> tuple[dict[str, np.ndarray], sparse.csr_array]:
-    """The ranks and last clicks on which a shared head depends, and its [place, weight] design."""
+    """The ranks and last clicks on which a shared predictor depends, and its design matrix."""
     reads, ranks = {name for term in predictor.terms for name in term.reads}, listed_ranks(fit)
     if reads - {"rank", "last_click"} or isinstance(predictor.terms[0], Matrix | Vector):
         raise DataError(f"{predictor.name!r} depends on features. `weights()` lists their effects.")
@@ -60,7 +55,7 @@ def places(
 
 
 def predictor_table(fit: FitState, predictor: LinearPredictor, level: float) -> pd.DataFrame:
-    """A shared head's value at each place."""
+    """A shared predictor's value at each place."""
     columns, design = places(fit, predictor)
     table = pd.DataFrame(columns | summary(fit.guide, design, predictor.link, level))
     if predictor.certain_at_top:
@@ -69,14 +64,14 @@ def predictor_table(fit: FitState, predictor: LinearPredictor, level: float) -> 
 
 
 def fixed_table(value: float | list[float]) -> pd.DataFrame:
-    """A chance that the user has fixed, in the columns of one that was fitted."""
+    """A probability that the user has fixed, in the columns of one that was fitted."""
     values = np.atleast_1d(np.asarray(value, float))
     ranks = {"rank": np.arange(1, len(values) + 1)} if np.ndim(value) else {}
     return pd.DataFrame(ranks | {"mean": values, "sd": 0.0, "lower": values, "upper": values})
 
 
 def weight_table(fit: FitState, level: float) -> pd.DataFrame:
-    """The bias, the usual rank's slope, and each feature value's weight, in each score."""
+    """The bias, the usual rank's slope, and each feature value's weight, in each predictor."""
     parts = [
         pd.DataFrame(
             {
@@ -114,13 +109,13 @@ def effects(
         elif isinstance(term, Popularity):
             design = design[:1]
         elif isinstance(term, Feature) and term.name in fit.encoder.scalings:
-            seen = 1 + int(fit.guide.exposure[1, members[1]] > 0)
+            seen = 1 + int(was_observed(fit.guide, members[1]))
             design, labels = design[:seen], list[object](["per sd", None][:seen])
         elif isinstance(term, Feature):
             labels = (
                 fit.encoder.vocabularies[term.name].values.take(weights.codes[members]).to_pylist()
             )
-            if predictor.term(BIAS.name) and members[0] in fit.guide.dense:
+            if predictor.term(BIAS.name) and has_covariance(fit.guide, members[0]):
                 average = sparse.csr_array(design.mean(0)[None])
                 design, to_bias = design - average[np.zeros(len(members), int)], to_bias + average
         found.append((term, labels, design))

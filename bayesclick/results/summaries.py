@@ -1,4 +1,4 @@
-"""Means, spreads and intervals of chances whose scores are Gaussian."""
+"""Means, spreads and intervals of probabilities whose linear predictors are Gaussian."""
 
 from collections.abc import Callable, Mapping
 from itertools import product
@@ -8,10 +8,11 @@ import numpy as np
 from scipy.special import ndtr, ndtri, owens_t
 
 from bayesclick.errors import DataError
+from bayesclick.inference.guide.marginals import Gaussian, Marginal
 
 Summary = dict[str, np.ndarray]
 Moments = tuple[np.ndarray, np.ndarray]
-"""A score's mean and variance."""
+"""A linear predictor's mean and variance."""
 
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
@@ -25,23 +26,23 @@ def half_width(level: float) -> float:
     return float(ndtri((1 + level) / 2))
 
 
-def of_score(mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
+def of_gaussian(mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
     sd = np.sqrt(variance)
     reach = half_width(level) * sd
     return {"mean": mean, "sd": sd, "lower": mean - reach, "upper": mean + reach}
 
 
-def of_chance(mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
+def of_probit(mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
     """Of Phi(score), exactly."""
-    score, flattened = of_score(mean, variance, level), mean / np.sqrt(1 + variance)
-    chance = ndtr(flattened)
-    spread = chance * (1 - chance) - 2 * owens_t(flattened, (1 + 2 * variance) ** -0.5)
+    score, flattened = of_gaussian(mean, variance, level), mean / np.sqrt(1 + variance)
+    probability = ndtr(flattened)
+    spread = probability * (1 - probability) - 2 * owens_t(flattened, (1 + 2 * variance) ** -0.5)
     bounds = {name: ndtr(score[name]) for name in ("lower", "upper")}
-    return {"mean": chance, "sd": np.sqrt(spread.clip(0)), **bounds}
+    return {"mean": probability, "sd": np.sqrt(spread.clip(0)), **bounds}
 
 
 def of_link(link: str, mean: np.ndarray, variance: np.ndarray, level: float) -> Summary:
-    return (of_chance if link == "probit" else of_score)(mean, variance, level)
+    return (of_probit if link == "probit" else of_gaussian)(mean, variance, level)
 
 
 def of_function(
@@ -49,7 +50,7 @@ def of_function(
     scores: Mapping[str, Moments],
     level: float,
 ) -> Summary:
-    """Of a chance made from independent chances, such as their product.
+    """Of a probability made from independent probabilities, such as their product.
 
     Quadrature gives its first three moments on the probit scale, where it is nearly Gaussian, and
     a Cornish-Fisher expansion gives the interval.
@@ -77,3 +78,10 @@ def of_draws(draws: np.ndarray, level: float) -> Summary:
     tail = ndtr(-half_width(level))
     lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
     return {"mean": draws.mean(0), "sd": draws.std(0), "lower": lower, "upper": upper}
+
+
+def of_marginal(link: str, marginal: Marginal, level: float) -> Summary:
+    """Of a linear predictor's posterior, in either form, through its link."""
+    if isinstance(marginal, Gaussian):
+        return of_link(link, *marginal, level)
+    return of_draws(ndtr(marginal) if link == "probit" else marginal, level)

@@ -122,7 +122,7 @@ def test_summaries_equal_monte_carlo():
         ndtr(rng.normal(mean, variance**0.5, (200_000, 8))) for mean, variance in scores.values()
     )
     product = summaries.of_function(lambda chances: chances["r"] * chances["s"], scores, 0.9)
-    for found, draws in ((summaries.of_chance(*scores["r"], 0.9), r), (product, r * s)):
+    for found, draws in ((summaries.of_probit(*scores["r"], 0.9), r), (product, r * s)):
         for name, expected in summaries.of_draws(draws, 0.9).items():
             np.testing.assert_allclose(found[name], expected, rtol=0.05, atol=1e-3)
 

@@ -1,7 +1,19 @@
-"""The posterior over some queries' pairs, derived from a guide when it is asked for."""
+"""The posterior over some queries' pairs, derived from a guide when it is asked for.
+
+Given the shared weights w, the totals t of one linear predictor are Gaussian (see `local.py`):
+
+    t | w ~ Normal(m - S L (w - E[w]), S),
+
+where S is the covariance of the local block and L its cross precision with w. So a marginal
+variance is diag(S) plus the variance that w passes on through S L. If the guide has stored draws,
+those take the Gaussian's place for everything that the log showed.
+
+`results/` asks its questions here, and reads none of the guide's arrays.
+"""
 
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -9,13 +21,64 @@ from scipy import sparse
 from bayesclick.inference.guide.gaussian import Guide, Samples
 from bayesclick.inference.guide.sites import PairSites, scale_rows, widened
 from bayesclick.inference.guide.variables import Variables, coupling
-from bayesclick.inference.terms import USUAL_RANK
+from bayesclick.inference.terms import USUAL_RANK, Feature, LinearPredictor
+
+
+class Gaussian(NamedTuple):
+    mean: np.ndarray
+    variance: np.ndarray
+
+
+Marginal = Gaussian | np.ndarray
+"""The posterior of some linear predictors: their moments, or [draw, ...] stored draws."""
+
+
+def sampler_diagnostics(guide: Guide) -> dict[str, float]:
+    """What NUTS measured of its own mixing. Other fits have nothing."""
+    return {} if guide.samples is None else dict(guide.samples.diagnostics)
+
+
+def shared_marginal(guide: Guide, design: sparse.csr_array) -> Marginal:
+    """The posterior of `design` [row, weight] times the shared weights."""
+    if guide.samples is not None:
+        return (design @ guide.samples.shared.reshape(guide.draws, -1).T).T
+    variance = np.square(design[:, guide.dense] @ guide.covariance_factor).sum(1)
+    variance += design[:, guide.independent].power(2) @ guide.variance[guide.independent]
+    return Gaussian(design @ guide.mean, variance)
+
+
+def table_means(guide: Guide, table: str) -> np.ndarray:
+    """The posterior mean of each shared weight in one table."""
+    return guide.mean[guide.weights.members(table)]
+
+
+def was_observed(guide: Guide, weights: np.ndarray) -> np.ndarray:
+    """Whether any impression depended on each of these shared weights."""
+    return guide.exposure[1, weights] > 0
+
+
+def has_covariance(guide: Guide, weight: int) -> bool:
+    """Whether this weight's covariance with the others is kept, so that contrasts are sound."""
+    return weight in guide.dense
+
+
+def average_user(guide: Guide, predictor: LinearPredictor) -> tuple[np.ndarray, float]:
+    """The mean [weight] design of the user features, and the variance that they add among users."""
+    user, variance = np.zeros(len(guide.weights)), 0.0
+    for term in predictor.direct_terms:
+        if isinstance(term, Feature) and term.of_user:
+            members = guide.weights.members(predictor.table(term))
+            user[members], square = guide.exposure[:, members] / guide.exposed
+            mean = guide.mean[members]
+            variance += square @ mean**2 - (user[members] @ mean) ** 2
+    return user, max(variance, 0)
 
 
 class Marginals:
     """A joint Gaussian over the totals of `pairs` and the shared weights.
 
-    `rank_known` is the share of an unseen pair's usual rank that the caller will supply.
+    A pair never shown has an unknown usual rank, which adds to its variance. `rank_known` is the
+    share of that variance which the caller removes, by supplying the rank that it was shown at.
     """
 
     def __init__(self, guide: Guide, pairs: PairSites, rank_known: float = 0.0) -> None:
@@ -32,14 +95,14 @@ class Marginals:
         ):
             if predictor.term(USUAL_RANK.name) and not self._seen.all():
                 (slope,) = guide.mean[guide.weights.members(predictor.table(USUAL_RANK))]
-                doubt = slope**2 * usual.variance * (1 - rank_known) * ~self._seen
+                variance = slope**2 * usual.variance * (1 - rank_known) * ~self._seen
                 self.local_blocks[k] = replace(
-                    local_block, prior_mean_variance=local_block.prior_mean_variance + doubt
+                    local_block, prior_mean_variance=local_block.prior_mean_variance + variance
                 )
 
     @cached_property
     def totals(self) -> np.ndarray:
-        """[local head, pair]: the means."""
+        """[local predictor, pair]: the means."""
         result = np.empty_like(self.pairs.precision_mean)
         for k, local_block in enumerate(self.local_blocks):
             centre = self.variables.centre(k, self.guide.mean)
@@ -53,13 +116,16 @@ class Marginals:
             result[:, self._seen] = samples.totals[..., self._sample_places].mean((0, 1))
         return result
 
+    @property
+    def local_predictors(self) -> tuple[LinearPredictor, ...]:
+        """The linear predictors that have a total for each pair, in the order of `totals`."""
+        return self.variables.local_predictors
+
     def _link(self, k: int) -> sparse.csr_array:
         return coupling(self.variables, k, self.local_blocks[k], self.cross_precision[k])[0]
 
-    def marginal(
-        self, k: int, design: sparse.csr_array, common: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance of local head k's totals plus `(design + common) @ weights`."""
+    def marginal(self, k: int, design: sparse.csr_array, common: np.ndarray) -> Gaussian:
+        """The moments of local predictor k's totals plus `(design + common) @ weights`."""
         guide, local_block, link = self.guide, self.local_blocks[k], self._link(k)
         response = (
             design[:, guide.dense] @ guide.covariance_factor
@@ -72,10 +138,10 @@ class Marginals:
                 :, guide.independent
             ]
             variance += direct.power(2) @ guide.variance[guide.independent]
-        return self.totals[k] + design @ guide.mean + common @ guide.mean, variance
+        return Gaussian(self.totals[k] + design @ guide.mean + common @ guide.mean, variance)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Joint draws: [draw, weight] shared weights, and [draw, pair] totals for each local head.
+        """Joint draws of the shared weights, and of each local predictor's totals.
 
         The shared weights use `rng` first, so equal generators give them again for other pairs.
         """

@@ -1,4 +1,11 @@
-"""Answering a program's scores from a fitted guide: by their means, or by joint draws."""
+"""The posterior predictive: a program's linear predictors, replaced from a fitted guide.
+
+They are replaced by joint draws, or by their posterior means. For a Gaussian predictor x,
+
+    E[Phi(x)] = Phi(E[x] / sqrt(1 + Var[x])).
+
+A model that is not linear in its probabilities is averaged by Gauss-Hermite quadrature.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +30,7 @@ NODE_SHARES /= NODE_SHARES.sum()
 
 
 class PosteriorPredictive:
-    """What the guide believes about the pairs and features of some rows.
+    """The posterior of the pairs and features of some rows.
 
     Parameters
     ----------
@@ -94,9 +101,9 @@ class PosteriorPredictive:
 
     @cached_property
     def means(self) -> Substitution:
-        """The `Substitution` that gives each chance its posterior mean.
+        """The `Substitution` that gives each probability its posterior mean.
 
-        A page's probability is linear in each chance, so this averages it over the posterior.
+        A page's probability is linear in each probability, so this averages it over the posterior.
         """
         return _answer(self._moments, _mean, _weigh_moments)
 
@@ -115,7 +122,7 @@ def _answer(
     finish: Callable[[LinearPredictor, Tensor], Tensor],
     weigh: Callable[[Tensor, Tensor], Tensor],
 ) -> Substitution:
-    """`finish` of the sum of each head's tables. A table alone is finished once, not each use."""
+    """`finish` of the sum of each predictor's tables. A lone table is finished only once."""
     prepared: dict[tuple[str, torch.dtype], Tables] = {}
 
     def answer(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:

@@ -1,4 +1,4 @@
-"""What the loop needs of a model."""
+"""What a fit needs of a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -35,16 +35,17 @@ class Program(ABC):
     ----------
     coupling
         How the results of a page depend on one another, which decides how curvature is found.
-        "page": a page's likelihood is linear in each result's chances, as a chain's is.
+        "page": a page's likelihood is linear in each result's probabilities, as a chain's is.
         "counts": as "page", and independent given the last click, so alike results are counted.
         "rows": independent.
         "dense": in any way, through few weights.
     averaged
-        Whether a prediction must be averaged over the score, not being linear in a chance.
+        Whether a prediction must be averaged over the linear predictor, not being linear in a
+        probability.
     relevance_from
-        The scores whose product is a pair's relevance.
+        The probabilities whose product is a pair's relevance.
     groups
-        Other names that users may give one score, or several at once.
+        Other names that users may give one predictor, or several at once.
     """
 
     coupling: ClassVar[Literal["page", "counts", "rows", "dense"]] = "page"
@@ -56,6 +57,11 @@ class Program(ABC):
     def of_pages(self) -> bool:
         """Whether this is a click model: one of how a user goes down a page."""
         return self.coupling in ("page", "counts")
+
+    @property
+    def of_rows(self) -> bool:
+        """Whether each result is independent of the others, as a table's cells are."""
+        return self.coupling == "rows"
 
     def __init_subclass__(cls) -> None:
         _KINDS[_kind(cls)] = cls
@@ -79,7 +85,7 @@ class Program(ABC):
 
     @abstractmethod
     def program(self, pages: Pages) -> Tensor | None:
-        """Declare the scores, and observe the outcome."""
+        """Declare the linear predictors, and observe the outcome."""
 
     def __call__(self, pages: Pages) -> Tensor | None:
         return self.program(pages)
@@ -121,12 +127,12 @@ class Program(ABC):
         """The rows to learn from, and a count by reason of any that are left out."""
         return rows, {}
 
-    def relevance(self, chances: Mapping[str, np.ndarray]) -> np.ndarray:
-        """A pair's relevance, from the chances in `relevance_from`."""
-        return reduce(np.multiply, chances.values())
+    def relevance(self, probabilities: Mapping[str, np.ndarray]) -> np.ndarray:
+        """A pair's relevance, from the probabilities in `relevance_from`."""
+        return reduce(np.multiply, probabilities.values())
 
     def predictors(self, observed: tuple[str, ...] = ("click",)) -> tuple[LinearPredictor, ...]:
-        """The scores that the program declares when these columns are observed."""
+        """The linear predictors that the program declares when these columns are observed."""
         found: dict[str, LinearPredictor] = {}
 
         def record(predictor: LinearPredictor, pages: Pages) -> Tensor:

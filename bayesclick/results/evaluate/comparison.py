@@ -67,7 +67,7 @@ def compare(
     parts: dict[Any, list[Scores]] = {name: [] for name in posteriors}
     known, seen, seed = Vocabulary(), [], whole_number("seed", seed, 0)
     # The model that keeps most of the log reads it: one of pages, or else one with pairs.
-    reader = min(posteriors.values(), key=lambda x: (x.model.coupling == "rows", not _has_pairs(x)))
+    reader = min(posteriors.values(), key=lambda x: (x.model.of_rows, not _has_pairs(x)))
     model = reader.model
     for chunk, copies in _readings(posteriors, reader, log):
         encoded = _encoded(posteriors, copies)
@@ -105,7 +105,7 @@ def _readings(
     posteriors: Mapping[Any, Posterior], reader: Posterior, source: Any
 ) -> Iterator[tuple[ClickLog, Sequence[ClickLog]]]:
     """Each chunk, and what each posterior is to read for it."""
-    if reader.model.coupling != "rows" or _has_pairs(reader):
+    if not reader.model.of_rows or _has_pairs(reader):
         return ((x, [x] * len(posteriors)) for x in inputs.clicked(reader.model, source))
     # CTR models alone: each keeps only its own fields, so each reads the source.
     count = len(posteriors)

@@ -1,6 +1,6 @@
 """Does the model describe the log? Predictive checks, calibration, and agreement with labels."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,43 +11,21 @@ from bayesclick.data.arrays import unique_inverse
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import whole_number
 from bayesclick.inference.program import inputs
+from bayesclick.inference.state import FitState
 from bayesclick.results import summaries
 from bayesclick.results.draws import available, groups
-from bayesclick.results.evaluate.labels import ndcg as ndcg
 from bayesclick.results.evaluate.metrics import FLOOR, MetricAccumulator
-from bayesclick.results.prediction import chances, distributions, predictive_of
+from bayesclick.results.prediction import distributions, predictive_of, probabilities
 from bayesclick.results.simulate.simulation import generator_from
-
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
 
 _FINE_BINS = 1 << 14  # of log odds, from which bins of equal size are made in one pass
 
 
 def check(
-    post: "Posterior",
-    log: Any,
-    *,
-    level: float = 0.9,
-    draws: int = 200,
-    max_results: int = 200_000,
-    seed: int = 0,
+    fit: FitState, log: Any, level: float, draws: int, max_results: int, seed: int
 ) -> pd.DataFrame:
-    """Posterior predictive checks: the log beside replicas of it, each from one joint draw.
-
-    Parameters
-    ----------
-    max_results
-        A longer log is checked on a random sample of its pages, of about this many results.
-
-    Returns
-    -------
-    A row for each `statistic` and `value`: the "click rate" at each rank, the share of pages with
-    each number of "clicks per page", and the share with its "last click" at each rank (0 for none).
-    `observed` is the log's figure; `mean, sd, lower, upper` are the replicas'. `inside` says if
-    the interval holds it, as about `level` of them should. `pages` is how many it rests on.
-    """
-    fit, draws = post.state, available(post.state.guide, draws)
+    """See `Posterior.check`."""
+    draws = available(fit.guide, draws)
     summaries.half_width(level)
     log, _ = inputs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
     inputs.refuse_rates(fit.model, log, "check")
@@ -92,20 +70,14 @@ def _statistics(
 
 
 def calibration(
-    post: "Posterior", log: Any, *, bins: int = 20, conditional: bool = True, level: float = 0.9
+    fit: FitState, log: Any, bins: int, conditional: bool, level: float
 ) -> pd.DataFrame:
-    """Click rates beside predictions, in at most `bins` groups of results of about equal size.
-
-    Returns
-    -------
-    The columns `predicted, observed, lower, upper, impressions`. The interval is Jeffreys', for the
-    observed rate: a calibrated model's prediction falls inside about `level` of them.
-    """
+    """See `Posterior.calibration`."""
     tail, bins = ndtr(-summaries.half_width(level)), whole_number("bins", bins, 1)
     fine = np.zeros((3, _FINE_BINS))
-    for chunk in inputs.clicked(post.model, log):
-        inputs.refuse_rates(post.model, chunk, "calibration")
-        predicted = chances(post.state, chunk, conditional)
+    for chunk in inputs.clicked(fit.model, log):
+        inputs.refuse_rates(fit.model, chunk, "calibration")
+        predicted = probabilities(fit, chunk, conditional)
         odds = logit(predicted.clip(FLOOR, 1 - FLOOR)) / -np.log(FLOOR / 2)
         place = ((odds + 1) * (_FINE_BINS / 2)).astype(np.intp)
         fine += [np.bincount(place, x, _FINE_BINS) for x in (None, predicted, chunk.click)]
@@ -124,16 +96,10 @@ def calibration(
     )
 
 
-def perplexity_by_rank(post: "Posterior", log: Any, *, conditional: bool = True) -> pd.Series:
-    """The perplexity of the clicks at each rank: 1 is perfect, and 2 is a coin's.
-
-    Parameters
-    ----------
-    conditional
-        Predict each click given those above it, as `score` does.
-    """
-    tally = MetricAccumulator()
-    for chunk in inputs.clicked(post.model, log):
-        inputs.refuse_rates(post.model, chunk, "Perplexity")
-        tally.add(chunk, chances(post.state, chunk, conditional))
-    return tally.perplexity_by_rank()
+def perplexity_by_rank(fit: FitState, log: Any, conditional: bool) -> pd.Series:
+    """See `Posterior.perplexity_by_rank`."""
+    accumulator = MetricAccumulator()
+    for chunk in inputs.clicked(fit.model, log):
+        inputs.refuse_rates(fit.model, chunk, "Perplexity")
+        accumulator.add(chunk, probabilities(fit, chunk, conditional))
+    return accumulator.perplexity_by_rank()

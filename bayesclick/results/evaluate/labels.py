@@ -1,7 +1,7 @@
 """Tables of query-document pairs that the user gives, and how well a ranking agrees with them."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,8 @@ from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.readers.flat import cell_logs
 from bayesclick.errors import DataError, whole_number
-
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
+from bayesclick.inference.state import FitState
+from bayesclick.results.estimates import relevance_table
 
 HIGHEST_GRADE = 100
 
@@ -65,24 +64,9 @@ def once_each(table: pd.DataFrame, keys: np.ndarray, values: np.ndarray) -> np.n
     return first
 
 
-def ndcg(post: "Posterior", labels: Any, k: int = 5, *, grade: str = "grade") -> pd.DataFrame:
-    """nDCG@k of the order by relevance, beside the logged order and the order by click rate.
-
-    The gain is 2^grade - 1, and ties are averaged. The logged order is by mean log rank. Only
-    labelled pairs that the log showed count, and only queries where one of those has a gain.
-
-    Parameters
-    ----------
-    labels
-        A table or a path, with the columns `query`, `doc` and `grade`. Grades count from 0.
-
-    Returns
-    -------
-    The rows `model`, `logged order` and `click rate`. `ndcg` is the mean over queries, `gain` its
-    difference from the logged order's, and `gain_se` the standard error of that. `queries` and
-    `pairs` count what was used, and `unused_labels` the rest.
-    """
-    fit, k = post.state, whole_number("k", k, 1)
+def ndcg(fit: FitState, labels: Any, k: int, grade: str) -> pd.DataFrame:
+    """See `Posterior.ndcg`."""
+    k = whole_number("k", k, 1)
     if isinstance(labels, str | os.PathLike):
         labels = _read(labels, fit.encoder)
     grades, keys = numbers_of(labels, grade, HIGHEST_GRADE), keys_of(labels, fit.encoder)[1]
@@ -95,7 +79,12 @@ def ndcg(post: "Posterior", labels: Any, k: int = 5, *, grade: str = "grade") ->
             "No pair with a grade above 0 was shown in the log. Check that the labels' query and "
             "doc are written as the log's are."
         )
-    table, (shown, clicks, log_ranks) = post.relevance(), pairs.counts[:3]
+    table, (shown, clicks, log_ranks) = (
+        relevance_table(
+            fit,
+        ),
+        pairs.counts[:3],
+    )
     relevance = table["mean"].to_numpy()[np.argsort(keys_of(table, fit.encoder)[1])]
     orders = {"model": relevance, "logged order": -log_ranks / shown, "click rate": clicks / shown}
     orders["logged order"] = orders["logged order"].round(5)  # equal ranks tie despite rounding

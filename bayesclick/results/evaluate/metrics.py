@@ -1,4 +1,4 @@
-"""Scores of predicted click chances, added up a chunk at a time."""
+"""Scores of predicted click probabilities, added up a chunk at a time."""
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,9 @@ _AUC_BINS = 1 << 18  # of log odds: the AUC of a stream needs no more memory tha
 _DEEPEST = 1000
 
 
-def log_chances(clicks: np.ndarray, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log chance of each outcome, and whether it met the floor."""
-    outcome = np.abs(~clicks - chances)
+def log_chances(clicks: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The log probability of each outcome, and whether it met the floor."""
+    outcome = np.abs(~clicks - probabilities)
     return np.log(outcome.clip(FLOOR, 1 - FLOOR)), outcome < FLOOR
 
 
@@ -26,18 +26,18 @@ class MetricAccumulator:
         self.pages = self.floored_pages = 0
         self.squared_error = 0.0
 
-    def add(self, log: ClickLog, chances: np.ndarray) -> None:
+    def add(self, log: ClickLog, probabilities: np.ndarray) -> None:
         assert log.click is not None
-        likelihood, floored = log_chances(log.click, chances)
+        likelihood, floored = log_chances(log.click, probabilities)
         rank = log.rank.clip(max=_DEEPEST).astype(np.intp)
         self.by_rank += [padded(np.bincount(rank, x), _DEEPEST + 1) for x in (None, likelihood)]
         self.pages += len(log)
         self.floored_pages += len(
             np.unique(np.searchsorted(log.starts, np.flatnonzero(floored), "right"))
         )
-        self.squared_error += np.square(chances - log.click).sum()
-        chances = chances.clip(FLOOR, 1 - FLOOR)
-        odds = np.log(chances / (1 - chances)) / -np.log(FLOOR / 2)
+        self.squared_error += np.square(probabilities - log.click).sum()
+        probabilities = probabilities.clip(FLOOR, 1 - FLOOR)
+        odds = np.log(probabilities / (1 - probabilities)) / -np.log(FLOOR / 2)
         bins = ((odds + 1) * (_AUC_BINS / 2)).astype(np.intp)
         self.histogram += np.bincount(bins * 2 + log.click, minlength=len(self.histogram))
 

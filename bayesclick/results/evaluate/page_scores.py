@@ -26,7 +26,7 @@ _RESULTS_IN_ALL_DRAWS = 16_000_000
 def log_likelihood(clicks: Any, pages: Pages) -> tuple[Tensor, np.ndarray]:
     """[draw, page] under a distribution, and which pages it calls impossible.
 
-    On those, each outcome's chance is floored as `Posterior.score` floors it.
+    On those, each outcome's probability is floored as `Posterior.score` floors it.
     """
     observed = pages.clicks
     assert observed is not None

@@ -10,17 +10,20 @@ from bayesclick.errors import DataError
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.state import FitState
 from bayesclick.results.evaluate.metrics import MetricAccumulator
-from bayesclick.results.prediction import averaged_distributions, chances_in, predictive_of
+from bayesclick.results.prediction import averaged_distributions, predictive_of, probabilities_in
 
 
 def score(fit: FitState, source: Any) -> pd.Series:
     """See `Posterior.score`."""
-    tallies, sums = {"": MetricAccumulator(), "base_": MetricAccumulator()}, pd.Series(dtype=float)
+    accumulators, sums = (
+        {"": MetricAccumulator(), "base_": MetricAccumulator()},
+        pd.Series(dtype=float),
+    )
     for log in fit.model.chunks(source):
         predictive = predictive_of(fit, log, logged=True)
         if "click" not in predictive.rows.columns:
             raise DataError(fit.model.no_outcome)
-        predictions = {"": chances_in(fit, predictive, conditional=True)}
+        predictions = {"": probabilities_in(fit, predictive, conditional=True)}
         if (base := fit.model.baseline(predictive.rows)) is not None:
             predictions["base_"] = base
         if fit.model.measures_rates(predictive.rows):
@@ -29,14 +32,14 @@ def score(fit: FitState, source: Any) -> pd.Series:
                 predictive.rows.columns.get("count", np.ones(len(observed))) > 0
             )  # or it has no rate
             found["rows"] = shown.sum()
-            for prefix, chances in predictions.items():
-                found[f"{prefix}rmse"] = np.square(chances - observed)[shown].sum()
+            for prefix, probabilities in predictions.items():
+                found[f"{prefix}rmse"] = np.square(probabilities - observed)[shown].sum()
         else:
             observed, found = predictive.rows.columns["click"], {}
-            for prefix, chances in predictions.items():
-                tallies[prefix].add(log, chances)
-        for prefix, chances in predictions.items() if base is not None else ():
-            hits, found["contests"] = _precision_at_1(predictive.rows, chances, observed)
+            for prefix, probabilities in predictions.items():
+                accumulators[prefix].add(log, probabilities)
+        for prefix, probabilities in predictions.items() if base is not None else ():
+            hits, found["contests"] = _precision_at_1(predictive.rows, probabilities, observed)
             found[f"{prefix}precision_at_1"] = hits
         sums = sums.add(pd.Series(found, dtype=float), fill_value=0)
 
@@ -46,10 +49,10 @@ def score(fit: FitState, source: Any) -> pd.Series:
             sums[name] = sums[name] / contests if contests else np.nan
         elif name != "rows":
             sums[name] = (sums[name] / sums["rows"]) ** (0.5 if name.endswith("rmse") else 1)
-    parts = [tallies[""].scores()] if tallies[""].pages else []
-    if tallies["base_"].pages:
+    parts = [accumulators[""].scores()] if accumulators[""].pages else []
+    if accumulators["base_"].pages:
         parts.append(
-            tallies["base_"].scores()[["log_likelihood", "auc", "rmse"]].add_prefix("base_")
+            accumulators["base_"].scores()[["log_likelihood", "auc", "rmse"]].add_prefix("base_")
         )
     return pd.concat([*parts, sums])
 

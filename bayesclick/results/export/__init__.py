@@ -6,19 +6,17 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bayesclick.data.columns import listed
 from bayesclick.data.readers.paths import suffix_of
 from bayesclick.errors import DataError
+from bayesclick.inference.state import FitState
 from bayesclick.results.export import engines, lines, tables
 from bayesclick.results.export.judgments import judgments
 from bayesclick.results.export.listing import Listing
-
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
 
 
 def _csv(listing: Listing) -> None:
@@ -81,7 +79,7 @@ class Exported:
 
 
 def export(
-    post: "Posterior",
+    fit: FitState,
     path: str | os.PathLike[str],
     format: str | None = None,
     *,
@@ -95,35 +93,11 @@ def export(
     skip_unfit: bool = False,
     **options: Any,
 ) -> Exported:
-    """Write `judgments` for another tool. A failure leaves an earlier file whole.
-
-    Parameters
-    ----------
-    format
-        ``quepid``, ``ranklib``, ``trec``, ``elasticsearch``, ``opensearch``, ``csv`` or
-        ``parquet``. It may be left out for a path that ends in .csv, .parquet or .qrels.
-    by, min_impressions, grades, per_query, thresholds, level
-        As for `judgments`.
-    blank_query
-        The text to write for the empty query. In a format that needs text, it is otherwise left
-        out and counted, or called "all" if the log had no other query.
-    skip_unfit
-        Leave out, and count, the pairs with an id that the format cannot hold. By default such an
-        id is an error.
-    **options
-        - ``decimals=True``: for ``quepid`` and ``opensearch``, write relevance in place of grades.
-        - ``header=True``: for ``ranklib``, list the queries first, as hello-ltr wants.
-        - ``index``, and ``fields`` or ``request``: for ``elasticsearch``, where and how to search.
-        - ``name``: for ``opensearch``, what the list is called there.
-
-    Examples
-    --------
-    >>> post.export("judgments.csv", format="quepid", min_impressions=30, by="lower")
-    """
+    """See `Posterior.export`."""
     format = format_of(path, format)
     _check_options(options, format)
     table = judgments(
-        post,
+        fit,
         by=by,
         min_impressions=min_impressions,
         grades=grades,
@@ -136,7 +110,7 @@ def export(
         listing.name_blank_query(blank_query)
     _WRITERS[format](listing, **options)
     for caution in listing.cautions:
-        warnings.warn(caution, stacklevel=2)
+        warnings.warn(caution, stacklevel=3)
     return Exported(
         [str(file) for file in listing.files],
         format,

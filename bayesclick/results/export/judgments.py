@@ -1,22 +1,20 @@
 """Integer grades from a posterior's relevance."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from bayesclick.errors import DataError
-
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
+from bayesclick.inference.state import FitState
+from bayesclick.results.estimates import relevance_table
 
 USUAL_EVIDENCE = 10
 MOST_GRADES = 31  # LightGBM's gains end at grade 30
 
 
 def judgments(
-    post: "Posterior",
+    fit: FitState,
     *,
     by: str = "mean",
     min_impressions: int | None = None,
@@ -25,32 +23,7 @@ def judgments(
     thresholds: Sequence[float] | None = None,
     level: float = 0.9,
 ) -> pd.DataFrame:
-    """A grade for each pair that the log showed: by query, best first.
-
-    The scale of relevance depends on the model and the click rate, so by default a pair is graded
-    by its standing among all judged pairs. The lowest 40% get 0, the next 30% get 1, the next 20%
-    get 2, and the best 10% get 3. Equal values get equal grades.
-
-    Parameters
-    ----------
-    by
-        "mean", or "lower": the lower end of the interval of `level`, which asks for more evidence.
-    min_impressions
-        Leave out the pairs shown less often, whose relevance mostly echoes the old ranker. By
-        default 10, or the median pair's count if that is lower, so at least half of the pairs stay.
-    grades
-        How many grades there are, 4 by default. Their shares are as `grades : ... : 2 : 1`.
-    per_query
-        Grade each pair by its standing in its own query.
-    thresholds
-        In place of shares: the least relevance that earns grade 1, grade 2, and so on.
-
-    Returns
-    -------
-    The columns of `relevance`, with `grade`, and `qid`: the query's number from 1, which updates
-    keep. `attrs["report"]` counts what was left out, and `attrs["thresholds"]` holds the thresholds
-    (None with `per_query`).
-    """
+    """See `Posterior.judgments`."""
     if by not in ("mean", "lower"):
         raise DataError(f"by= must be 'mean' or 'lower', not {by!r}.")
     if thresholds is not None and (grades is not None or per_query):
@@ -58,7 +31,7 @@ def judgments(
     shares = _shares_below(4 if grades is None else grades)
     cuts = None if thresholds is None else _checked(thresholds)
 
-    table = post.relevance(level)
+    table = relevance_table(fit, level)
     if "clicks" not in table:
         raise DataError("Judgments need counts of clicks and impressions. Use relevance() instead.")
     if cuts is None and not table["clicks"].any():

@@ -1,7 +1,7 @@
 """What a learning-to-rank library trains on: weights for raw clicks, or grades in groups."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,39 +21,20 @@ from bayesclick.inference.state import FitState
 from bayesclick.results.export.judgments import judgments
 from bayesclick.results.prediction import BATCH_RESULTS, predictive_of
 
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
-
 LARGEST_GROUP = 10_000  # LightGBM refuses a query with more rows
 
 
-def click_weights(post: "Posterior", log: Any, *, clip: float | None = 20.0) -> pd.DataFrame:
-    """An inverse-propensity weight for each impression, in input order.
-
-    A result's propensity is its click chance where it was shown, over its click chance at rank 1.
-    Under PBM that depends on the rank alone; under the other models, also on the results above.
-    The mean of `click * weight` over a pair's impressions estimates its click rate at rank 1.
-
-    Parameters
-    ----------
-    clip
-        The largest weight, which trades a little bias for less variance. None sets no limit.
-
-    Returns
-    -------
-    The columns `page, query, doc, rank, click, propensity, weight, clipped`.
-    """
-    if not post.model.of_pages:
-        raise DataError(f"{post.model!r} has no propensities. Fit a click model, such as PBM.")
+def click_weights(fit: FitState, log: Any, *, clip: float | None) -> pd.DataFrame:
+    """See `Posterior.click_weights`."""
+    if not fit.model.of_pages:
+        raise DataError(f"{fit.model!r} has no propensities. Fit a click model, such as PBM.")
     if clip is not None and not clip >= 1:
         raise DataError(f"clip= is the largest weight, so it must be 1 or more, not {clip}.")
     parts = []
     for chunk in chunks(log):
         table = chunk.to_pandas().filter(["page", "query", "doc", "rank", "click"])
         propensity = np.empty(len(table))
-        propensity[slice(None) if chunk.order is None else chunk.order] = _propensities(
-            post.state, chunk
-        )
+        propensity[slice(None) if chunk.order is None else chunk.order] = _propensities(fit, chunk)
         weight = 1 / propensity.clip(np.finfo(np.float32).tiny)
         limited = weight.clip(max=clip) if clip else weight
         table = table.assign(propensity=propensity, weight=limited, clipped=limited < weight)
@@ -113,22 +94,9 @@ class RankerData:
         return "\n  ".join([title, *(f"{n:,} {reason}" for reason, n in self.report.items())])
 
 
-def ranker_data(
-    post: "Posterior", features: pd.DataFrame | None = None, **grading: Any
-) -> RankerData:
-    """Grades joined to a ranker's features, with the group sizes that LightGBM wants.
-
-    Pairs with no features, and queries whose pairs all have one grade, are left out and counted.
-    The grades are free of position bias, so do not also give LightGBM a `position`.
-
-    Parameters
-    ----------
-    features
-        One row for each `query` and `doc`; or for each `doc`, if there is no `query` column.
-    **grading
-        The options of `judgments`.
-    """
-    pairs = judgments(post, **grading)
+def ranker_data(fit: FitState, features: pd.DataFrame | None = None, **grading: Any) -> RankerData:
+    """See `Posterior.ranker_data`."""
+    pairs = judgments(fit, **grading)
     report = dict(pairs.attrs["report"])
     source = np.arange(len(pairs))
     if features is None:

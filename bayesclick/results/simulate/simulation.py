@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,41 +15,24 @@ from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.primitives import Substitution, run
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
+from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import LinearPredictor
-from bayesclick.results.prediction import BATCH_RESULTS, chances_in, predictive_of
-
-if TYPE_CHECKING:
-    from bayesclick.results.posterior import Posterior
+from bayesclick.results.prediction import BATCH_RESULTS, predictive_of, probabilities_in
 
 _SATISFACTION = "satisfaction"
 
 
-def simulate(
-    post: "Posterior", rankings: Any, seed: int = 0, *, joint: bool = False, hidden: bool = False
-) -> ClickLog:
-    """The same rankings, with simulated clicks in place of any they had.
-
-    By default each chance has its posterior mean, so click rates match
-    `predict(rankings, conditional=False, logged=False)`.
-
-    Parameters
-    ----------
-    joint
-        Draw the unknowns once, for all pages. Logs from several seeds then differ by as much as the
-        posterior is unsure. `Simulator.from_posterior` keeps such a draw for many calls.
-    hidden
-        Add the columns `was_examined`, `was_attractive` and, if the model has satisfaction,
-        `was_satisfied`.
-    """
+def simulate(fit: FitState, rankings: Any, seed: int, joint: bool, hidden: bool) -> ClickLog:
+    """See `Posterior.simulate`."""
     rng = np.random.default_rng(whole_number("seed", seed, 0))
-    fit, rankings = post.state, inputs.whole(post.model, rankings)
+    rankings = inputs.whole(fit.model, rankings)
     inputs.refuse_rates(fit.model, rankings, "simulate")
     if hidden and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")
     predictive = predictive_of(fit, rankings, logged=False)
     if fit.model.averaged and not joint:  # its results are independent, but not linear in a score
-        chances = chances_in(fit, predictive, conditional=False)
-        return rankings.with_clicks(rng.random(len(chances)) < chances)
+        probabilities = probabilities_in(fit, predictive, conditional=False)
+        return rankings.with_clicks(rng.random(len(probabilities)) < probabilities)
     answer = predictive.draws(1, rng) if joint else predictive.means
     return visited(fit.model, rankings, predictive.rows, answer, generator_from(rng), hidden)
 
@@ -84,16 +67,16 @@ def visit(
         return {"click": clicks.visit(generator=generator).clicked}
 
     # A page's distribution sums satisfaction out, so it is drawn first and given as a certainty.
-    known, chance_of = _unfixed(model, _SATISFACTION)
+    known, fixed_value = _unfixed(model, _SATISFACTION)
     would_satisfy = []
 
     def deciding(predictor: LinearPredictor, pages: Pages) -> Any:
         if predictor.name != _SATISFACTION:
             return answer(predictor, pages)
-        chance = (chance_of or answer)(predictor, pages)
-        if callable(chance):
-            return chance
-        would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < chance)
+        probability = (fixed_value or answer)(predictor, pages)
+        if callable(probability):
+            return probability
+        would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < probability)
         return would_satisfy[0].to(pages.dtype)
 
     clicks = run(known, pages, deciding)["clicks"].distribution
@@ -111,7 +94,7 @@ def visit(
 def _unfixed(
     model: Any, name: str
 ) -> tuple[Program, Callable[[LinearPredictor, Pages], Any] | None]:
-    """A program never asks for a chance that is fixed. This one does, and here is the answer."""
+    """The model with `name` no longer fixed, so that it can be substituted, and its value."""
     if name not in getattr(model, "fixed", ()):
         return model, None
     others = {other: value for other, value in model.fixed.items() if other != name}

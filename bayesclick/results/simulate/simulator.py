@@ -19,7 +19,7 @@ from bayesclick.inference.state import FitState
 from bayesclick.results.evaluate import labels as tables
 from bayesclick.results.posterior import Posterior
 from bayesclick.results.prediction import BATCH_RESULTS
-from bayesclick.results.simulate.parameters import Drawn, Given, World, column_for
+from bayesclick.results.simulate.parameters import Drawn, Given, Parameters, column_for
 from bayesclick.results.simulate.simulation import generator_from, visit, visited
 
 _REMEMBERED_RESULTS = 200_000
@@ -33,11 +33,12 @@ class Simulator:
     model
         Such as `bc.DBN()`.
     pairs
-        A table with `query`, `doc`, and a column for each chance of a pair, such as
+        A table with `query`, `doc`, and a column for each probability of a pair, such as
         `attractiveness`. Without `query`, there is one query.
     **chances
-        The model's other chances, by name: a number, a list by rank whose last entry serves deeper
-        ranks, or a function of two arrays, the rank and that of the last click above (0 for none).
+        The model's other probabilities, by name: a number, a list by rank whose last entry serves
+        deeper ranks, or a function of two arrays, the rank and that of the last click above (0 for
+        none).
 
     Examples
     --------
@@ -49,19 +50,21 @@ class Simulator:
     def __init__(self, model: Any, pairs: pd.DataFrame, *, seed: int = 0, **chances: Any) -> None:
         _check_model(model)
         functions = {
-            part: chance
-            for name, chance in chances.items()
-            if callable(chance)
+            part: probability
+            for name, probability in chances.items()
+            if callable(probability)
             for part in model.groups.get(name, (name,))
         }
-        if fixed := {name: chance for name, chance in chances.items() if not callable(chance)}:
+        if fixed := {
+            name: probability for name, probability in chances.items() if not callable(probability)
+        }:
             model = replace(model, fixed={**model.fixed, **fixed})
         self._start(model, Given(model, pairs, functions), seed)
 
-    def _start(self, model: Program, world: World, seed: int) -> None:
-        self.model, self._world = model, world
+    def _start(self, model: Program, parameters: Parameters, seed: int) -> None:
+        self.model, self._parameters = model, parameters
         self._generator = generator_from(np.random.default_rng([whole_number("seed", seed, 0), 1]))
-        self._chances = [predictor.name for predictor in model.predictors()]
+        self._predictor_names = [predictor.name for predictor in model.predictors()]
         self._remembered: dict[tuple[Any, ...], np.ndarray] = {}
 
     @classmethod
@@ -137,11 +140,11 @@ class Simulator:
             `was_satisfied`.
         """
         log, rows = self._read(rankings)
-        return visited(self.model, log, rows, self._world.answer, self._generator, hidden)
+        return visited(self.model, log, rows, self._parameters.answer, self._generator, hidden)
 
     def _read(self, rankings: Any) -> tuple[ClickLog, EncodedLog]:
         log = inputs.whole(self.model, rankings)
-        return log, self._world.rows(log).without("click", "satisfied")
+        return log, self._parameters.rows(log).without("click", "satisfied")
 
     def page(self, query: object, docs: Iterable[object], **features: Any) -> np.ndarray:
         """One visit to one page, for an online loop: 1 or 0 for each document.
@@ -161,7 +164,7 @@ class Simulator:
             if len(columns[name]) != len(docs):
                 raise DataError(f"{name!r} has {len(value)} values for {len(docs)} documents.")
         keys = [(*features, *result) for result in zip(*columns.values(), strict=True)]
-        names = [*map(column_for, self._chances), *self.model.columns]
+        names = [*map(column_for, self._predictor_names), *self.model.columns]
         if not all(key in self._remembered for key in keys):
             self._remember(keys, columns, names)
         values = np.array([self._remembered[key] for key in keys]).T
@@ -170,7 +173,7 @@ class Simulator:
             np.array([0, len(docs)]), dict(zip(names, values, strict=True)) | ranks, {}
         )
         pages = Pages(rows, np.zeros(1, int))
-        clicks = visit(self.model, pages, self._world.answer, self._generator, False)["click"]
+        clicks = visit(self.model, pages, self._parameters.answer, self._generator, False)["click"]
         return clicks.numpy().ravel().astype(np.int64)
 
     def _remember(self, keys: list[Any], columns: dict[str, list[Any]], names: list[str]) -> None:
@@ -188,21 +191,23 @@ class Simulator:
 
         Returns
         -------
-        The rankings' columns; `click_chance`, before any click is seen; and each chance that the
-        model has not fixed, at that result with no click above it.
+        The rankings' columns; `click_chance`, before any click is seen; and each probability that
+        the model has not fixed, at that result with no click above it.
         """
         log, rows = self._read(rankings)
-        found = {name: np.empty(len(log.rank)) for name in ("click_chance", *self._chances)}
+        found = {name: np.empty(len(log.rank)) for name in ("click_chance", *self._predictor_names)}
         for pages in batches(rows, BATCH_RESULTS, torch.float64):
-            clicks = run(self.model, pages, self._world.answer)["clicks"].distribution
+            clicks = run(self.model, pages, self._parameters.answer)["clicks"].distribution
             pages.unpad(clicks.mean, found["click_chance"])
             for predictor in self.model.predictors():
-                chance = self._world.answer(predictor, pages)
-                if callable(chance):
-                    chance = chance(torch.zeros(pages.shown.shape, dtype=torch.long), slice(None))
-                chance = chance.expand(pages.shown.shape)
+                probability = self._parameters.answer(predictor, pages)
+                if callable(probability):
+                    probability = probability(
+                        torch.zeros(pages.shown.shape, dtype=torch.long), slice(None)
+                    )
+                probability = probability.expand(pages.shown.shape)
                 top = (pages["rank"] == 1) & predictor.certain_at_top
-                pages.unpad(chance.masked_fill(top, 1), found[predictor.name])
+                pages.unpad(probability.masked_fill(top, 1), found[predictor.name])
         order = inputs.input_order(log)
         return log.to_pandas().assign(**{name: values[order] for name, values in found.items()})
 
