@@ -3,6 +3,9 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -10,34 +13,77 @@ import pytest
 import bayesclick
 
 ROOT = Path(bayesclick.__file__).parent
-LAYERS = [
-    {"errors"},
-    {"files"},
-    {"data", "distributions", "nn"},
-    {"inference"},
-    {"results", "example"},
-    {"models", "plots"},
-    {"experiments", "cli"},
-    {"__init__", "__main__"},
-]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+LAYERS = {
+    "bayesclick": [
+        "errors",
+        "files",
+        "data distributions nn",
+        "inference",
+        "results example",
+        "models plots",
+        "experiments cli",
+        "__init__ __main__",
+    ],
+    "bayesclick.inference": [
+        "__init__ terms collective",
+        "primitives threads options",
+        "program memory",
+        "guide",
+        "state likelihood",
+        "storage optim",
+        "components",
+        "update nuts pyro_svi",
+        "sharding",
+        "stream",
+        "train",
+    ],
+}
+MOST_MODULES = 15
 
 
-@pytest.mark.parametrize(
-    "layer", sorted({path.relative_to(ROOT).parts[0] for path in ROOT.rglob("*.py")})
-)
-def test_a_layer_imports_only_from_below(layer):
-    own = layer.removesuffix(".py")
-    for path in [ROOT / layer] if own != layer else (ROOT / layer).rglob("*.py"):
-        modules = []
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                modules += [f"{node.module}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Import):
-                modules += [alias.name for alias in node.names]
-        for module in modules:
-            if module.startswith("bayesclick.") and (other := module.split(".")[1]) in HEIGHT:
-                assert other == own or HEIGHT[other] < HEIGHT[own], f"{path} imports {module}"
+def module_of(path):
+    return ".".join(("bayesclick", *path.relative_to(ROOT).with_suffix("").parts))
+
+
+MODULES = {module_of(path): path for path in ROOT.rglob("*.py")}
+
+
+@cache
+def imports(module):
+    """The package's own modules that this one imports, for type hints too."""
+    names = []
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.ImportFrom):
+            names += [(f"{node.module}.{alias.name}", node.module) for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names += [(alias.name,) for alias in node.names]
+    options = ([x for name in each for x in (name, f"{name}.__init__")] for each in names)
+    found = {next((name for name in each if name in MODULES), None) for each in options}
+    return found - {None, module, "bayesclick.__init__"}
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_a_layer_imports_only_from_below(package):
+    height = {name: i for i, names in enumerate(LAYERS[package]) for name in names.split()}
+    inside = [module for module in MODULES if module.startswith(f"{package}.")]
+    layer = {module: module.removeprefix(f"{package}.").split(".")[0] for module in inside}
+    upward = [
+        (module, other)
+        for module in inside
+        for other in imports(module) & layer.keys()
+        if layer[other] != layer[module] and height[layer[other]] >= height[layer[module]]
+    ]
+    assert not upward
+
+
+def test_no_imports_run_in_a_circle():
+    order = TopologicalSorter({module: imports(module) for module in MODULES}).static_order()
+    assert len(list(order)) == len(MODULES)
+
+
+def test_no_folder_has_too_many_modules():
+    sizes = Counter(path.parent for path in MODULES.values() if path.stem != "__init__")
+    assert not {folder: size for folder, size in sizes.items() if size > MOST_MODULES}
 
 
 def test_reading_a_log_does_not_load_torch():

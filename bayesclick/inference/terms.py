@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from torch import Tensor
 
-from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoded import EncodedLog, docs_of
 
 Column = Callable[[str], np.ndarray]
 Lookup = tuple[np.ndarray | None, np.ndarray | None]
@@ -56,6 +56,12 @@ class Term:
         """Each result's place in `levels` (None: the first), and its multiplier (None: 1)."""
         return None, None
 
+    def completed(
+        self, rows: EncodedLog, known: Callable[[], np.ndarray], learning: bool
+    ) -> EncodedLog:
+        """The rows with any column that this term derives from the keys of the `known` pairs."""
+        return rows
+
     def sampled(self, site: str, rows: EncodedLog, zero: Tensor) -> Tensor | None:
         """A part's table, drawn by `pyro.sample`, if it can be."""
         return None
@@ -88,6 +94,17 @@ class Feature(Term):
 @dataclass(frozen=True)
 class Popularity(Feature):
     """A slope on the log of how many queries a document has been shown for, this one included."""
+
+    def completed(
+        self, rows: EncodedLog, known: Callable[[], np.ndarray], learning: bool
+    ) -> EncodedLog:
+        keys, docs = known(), docs_of(rows.keys)
+        new = ~np.isin(rows.keys, keys, assume_unique=True)
+        old = np.bincount(docs_of(keys), minlength=docs.max() + 1)
+        counts = old[docs] + (np.bincount(docs[new], minlength=len(old))[docs] if learning else new)
+        if old.any() and not learning:  # the slope says nothing of counts below any seen
+            counts = counts.clip(old[old > 0].min())
+        return rows.adding(**{self.name: np.log(counts, dtype=np.float32)[rows.columns["pair"]]})
 
 
 @dataclass(frozen=True)

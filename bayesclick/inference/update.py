@@ -8,17 +8,16 @@ from scipy import sparse
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.collective import Collective
-from bayesclick.inference.components.alternate import settle_with_parts
-from bayesclick.inference.components.popularity import recounted
+from bayesclick.inference.components.hooks import FitHooks
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.rank_prior import UsualRanks, ranker_slope
 from bayesclick.inference.guide.sites import Curvature, GaussianSites, PairSites, widened
 from bayesclick.inference.guide.variables import Precisions, Variables
-from bayesclick.inference.likelihood.dense import DenseSweep
-from bayesclick.inference.likelihood.sparse import Sweep
+from bayesclick.inference.likelihood import LIKELIHOODS
+from bayesclick.inference.optim.elbo import ELBO
 from bayesclick.inference.optim.newton import NewtonSystem
-from bayesclick.inference.optim.step import Settled, Settler
+from bayesclick.inference.optim.step import Optimum
 from bayesclick.inference.options import MOST_PASSES, FitOptions
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.terms import USUAL_RANK, Feature
@@ -42,7 +41,8 @@ def update(
     """The guide after seeing `rows`, with the earlier evidence multiplied by `discount`."""
     collective, rng = options.collective, np.random.default_rng(options.seed)
     rows = guide.completed(rows, learning=True)
-    before = recounted(replace(guide, samples=None), rows)
+    hooks = model if isinstance(model, FitHooks) else FitHooks()
+    before = hooks.restated(replace(guide, samples=None), rows)
     guide = before.reaching(rows, model.predictors(tuple(rows.columns)))
     guide = replace(
         guide, components={k: part.discounted(discount) for k, part in guide.components.items()}
@@ -74,14 +74,12 @@ def update(
     warm = large and (start is not guide or discount * guide.exposed >= arriving / 2)
 
     usable, left_out = model.usable(rows)
-    sweep = (DenseSweep if model.coupling == "dense" else Sweep)(
-        model, usable, variables, rng, options.device
-    )
-    settler, exposure = Settler(sweep, old, whole, warm), collective.all_reduce(sweep.exposure())
+    likelihood = LIKELIHOODS[model.coupling](model, usable, variables, rng, options.device)
+    elbo, exposure = ELBO(likelihood, old, whole), collective.all_reduce(likelihood.exposure())
     earlier = old_pairs if start is guide else start.settled
     point, precisions = _starting_point(guide, start, variables)
-    state = settler.first_state(point, precisions, shown, exposure[1], earlier)
-    settled, settler = settle_with_parts(settler, state, usable, options, rng)
+    parameters = elbo.initial_parameters(point, precisions, shown, exposure[1], earlier)
+    optimum, elbo = hooks.maximise(elbo, parameters, usable, options, rng, warm)
 
     guide = replace(
         guide,
@@ -89,8 +87,8 @@ def update(
         exposed=float(discount * guide.exposed + arriving),
         pending=0 if whole else pending,
     )
-    guide = _learned(guide, settler.variables, stored, settled, whole)
-    return Updated(guide, settled.elbo, settled.converged, left_out)
+    guide = _learned(guide, elbo.variables, stored, optimum, whole)
+    return Updated(guide, optimum.values, optimum.converged, left_out)
 
 
 def _starting_point(
@@ -110,18 +108,18 @@ def _starting_point(
 
 
 def _learned(
-    guide: Guide, variables: Variables, stored: GaussianSites, settled: Settled, whole: bool
+    guide: Guide, variables: Variables, stored: GaussianSites, optimum: Optimum, whole: bool
 ) -> Guide:
-    """The guide with the chunk's evidence added, and the weights where they settled."""
-    pairs, slope, curvature = _evidence(variables, stored, settled)
+    """The guide with the chunk's evidence added, and the weights where they optimum."""
+    pairs, slope, curvature = _evidence(variables, stored, optimum)
     guide = replace(
         guide,
         components=variables.components,
-        precisions=settled.state.precisions,
-        mean=variables.split(settled.state.point)[1].copy(),
-        variance=settled.system.variance,
+        precisions=optimum.parameters.precisions,
+        mean=variables.split(optimum.parameters.mean)[1].copy(),
+        variance=optimum.system.variance,
         dense=guide.weights.dense,
-        covariance_factor=settled.system.covariance_factor,
+        covariance_factor=optimum.system.covariance_factor,
         precision_mean=slope,
         curvature=curvature,
     )
@@ -187,10 +185,10 @@ def _with_other_queries(
 
 
 def _evidence(
-    variables: Variables, stored: GaussianSites, settled: Settled
+    variables: Variables, stored: GaussianSites, optimum: Optimum
 ) -> tuple[PairSites, np.ndarray, sparse.csr_array]:
     """The stored quadratic plus the chunk's: its pairs, and its shared slope and curvature."""
-    new, weights = settled.curvature, variables.weights
+    new, weights = optimum.curvature, variables.weights
     # Cross terms of something like a user's address would grow with the pages, and not the ids.
     of_user = weights.each(isinstance(t, Feature) and t.of_user for t in weights.terms.values())
     loose = np.zeros(len(weights))
@@ -204,7 +202,7 @@ def _evidence(
             sparse.csr_array(shared),
         )
     local, shared = variables.split(
-        stored.precision_mean + settled.gradient + new @ settled.expansion_point
+        stored.precision_mean + optimum.gradient + new @ optimum.expansion_point
     )
     total = stored.curvature + new
     pairs = replace(

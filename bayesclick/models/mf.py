@@ -18,7 +18,14 @@ from bayesclick.data.readers.flat import cell_logs, numbers
 from bayesclick.distributions.outcomes import Counts, Outcomes, Positions, Rates
 from bayesclick.errors import DataError
 from bayesclick.inference.components.factors import Factors
+from bayesclick.inference.components.gaussian_noise import maximise_with_noise
+from bayesclick.inference.components.hooks import FitHooks
 from bayesclick.inference.components.initialiser import LOG_NOISE
+from bayesclick.inference.components.popularity import recounted
+from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.optim.elbo import ELBO, Parameters
+from bayesclick.inference.optim.step import Optimum
+from bayesclick.inference.options import FitOptions
 from bayesclick.inference.primitives import observe
 from bayesclick.inference.terms import BIAS, PAIR, QUERY, Feature, Popularity, Term
 from bayesclick.models.base import Model, names, rank_of_factors
@@ -34,7 +41,7 @@ _NO_CELL_NOISE = PAIR.prior(0.0, 0.01)  # the likelihood's own noise stands for 
 
 
 @dataclass(frozen=True, repr=False)
-class MF(Model):
+class MF(Model, FitHooks):
     """A keyword and ad's score is a bias for each, their factors' product, and side features.
 
     Every prior scale is learned, one for each dimension of the factors, so a rank that is too high
@@ -119,6 +126,22 @@ class MF(Model):
         rates = "ctr" in has and not {"clicks", "impressions"} <= has
         model = replace(self, likelihood="gaussian" if rates else "binomial")
         return model.fit(chain([first], logs), **options)
+
+    def restated(self, guide: Guide, rows: EncodedLog) -> Guide:
+        return recounted(guide, rows)
+
+    def maximise(
+        self,
+        elbo: ELBO,
+        start: Parameters,
+        rows: EncodedLog,
+        options: FitOptions,
+        rng: np.random.Generator,
+        warm: bool,
+    ) -> tuple[Optimum, ELBO]:
+        if self.likelihood == "binomial":
+            return super().maximise(elbo, start, rows, options, rng, warm)
+        return maximise_with_noise(elbo, start, rows, options, rng)
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 
 import bayesclick as bc
 from bayesclick.experiments import keyword_ads
-from bayesclick.inference.components import alternate
+from bayesclick.inference.components import gaussian_noise
 from bayesclick.models.mf import POSITION_RATES
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -206,7 +206,7 @@ def test_the_gap_in_a_keywords_positions_is_not_used():
 def test_the_head_start_changes_only_the_number_of_passes(likelihood, monkeypatch):
     train, test, _ = planted(likelihood, 3000, (600, 300), strengths=(0,))
     quick = fit(train, 0)
-    monkeypatch.setattr(alternate, "head_start", lambda *_: None)
+    monkeypatch.setattr(gaussian_noise, "least_squares_start", lambda *_: None)
     slow = fit(train, 0)
     assert rmse(quick.predict(test), slow.predict(test)) < 0.03 * slow.predict(test).std()
     assert len(quick.elbo) < len(slow.elbo)

@@ -1,5 +1,14 @@
-"""Taking turns: the Gaussian weights settle, then each part learns from what they leave."""
+"""Block coordinate ascent between the Gaussian variables and the components.
 
+In a local predictor a component f is part of the pairs' prior mean. With the totals integrated
+out, a pair whose site has the precision d and the mode y asks f to minimise
+
+    (f + rest of the prior mean - y)^2 / (2 (1 / d + 1 / tau)),
+
+where tau is the pairs' prior precision. Any other component is trained on the likelihood itself.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,84 +17,85 @@ from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
-from bayesclick.inference.components.gaussian_noise import EarlierRates
-from bayesclick.inference.components.initialiser import head_start
-from bayesclick.inference.optim.elbo import State
-from bayesclick.inference.optim.step import Settled, Settler
+from bayesclick.inference.optim.elbo import ELBO, Parameters
+from bayesclick.inference.optim.step import Optimum, maximise
 from bayesclick.inference.options import FitOptions
 from bayesclick.inference.primitives import compose, link, run
 from bayesclick.inference.program.component import Component, Examples, Loss, Target
 from bayesclick.inference.terms import LinearPredictor, Term
 
 _MOST_TURNS = 25
-_SETTLED = 0.03  # a part's typical change, in units of its targets' noise
+_CONVERGED = 0.03  # a component's typical change, in units of its targets' noise
 _HELD_OUT_ONE_IN = 10
-_ROUGH = 5  # how much sooner the weights stop while the parts are still moving
+_ROUGH = 5  # the tolerance is this much looser while the components are still moving
 
 
-def settle_with_parts(
-    settler: Settler, state: State, rows: EncodedLog, options: FitOptions, rng: np.random.Generator
-) -> tuple[Settled, Settler]:
-    """The end of the turns, and the settler whose unknowns hold the parts that it ended with."""
-    predictors = [
-        (predictor, term)
-        for predictor in settler.variables.predictors
-        for term in predictor.component_terms
-    ]
-    elbo: list[float] = []
-    # A network learns at the old weights, or a bias would first swallow what is new in the chunk.
-    earlier = state if settler.old.curvature.shared.nnz else None
-    ahead, rates = head_start(settler, state, rows), EarlierRates.of(settler, state)
-    state = ahead or state
-    for turn in range(min(_MOST_TURNS, options.passes) if predictors else 0):
-        if turn or not ahead:
-            settled = settler.run(
-                state, options.passes, options.tolerance * _ROUGH, options.callback
-            )
-            state, elbo = settled.state, elbo + settled.elbo
+def alternate(
+    elbo: ELBO,
+    parameters: Parameters,
+    rows: EncodedLog,
+    options: FitOptions,
+    rng: np.random.Generator,
+    warm: bool = False,
+    after_turn: Callable[[ELBO, Parameters], tuple[ELBO, Parameters]] | None = None,
+) -> tuple[Optimum, ELBO]:
+    """The optimum, and the ELBO whose variables hold the components as they ended.
+
+    If `warm`, the shared weights start near their optimum, so the components go first.
+    """
+    terms = [(each, term) for each in elbo.variables.predictors for term in each.component_terms]
+    if not terms:
+        return maximise(elbo, parameters, options, warm), elbo
+    values: list[float] = []
+    rough = replace(options, tolerance=options.tolerance * _ROUGH)
+    # A network learns at the old weights, or a bias would first absorb what is new in the chunk.
+    earlier = parameters if elbo.old.curvature.shared.nnz else None
+    for turn in range(min(_MOST_TURNS, options.passes)):
+        if turn or not warm:
+            optimum = maximise(elbo, parameters, rough)
+            parameters, values = optimum.parameters, values + optimum.values
         change = 0.0
-        for predictor, term in predictors:
+        for predictor, term in terms:
             if predictor.local:
-                settler, state, moved = _teach_by_pairs(
-                    settler, state, predictor, term, options, rng, first=not turn
+                elbo, parameters, moved = _fit_to_sites(
+                    elbo, parameters, predictor, term, options, rng, first=not turn
                 )
                 change = max(change, moved)
-            elif not turn:  # it trains on the likelihood itself, to the end
-                settler = _teach_by_rows(
-                    settler, earlier or state, predictor, term, rows, options, rng
+            elif not turn:  # it trains to the end at once
+                elbo = _fit_to_rows(
+                    elbo, earlier or parameters, predictor, term, rows, options, rng
                 )
-        if rates:
-            settler, state = rates.reweighed(settler, state)
-        if change < _SETTLED:
+        if after_turn is not None:
+            elbo, parameters = after_turn(elbo, parameters)
+        if change < _CONVERGED:
             break
-    settled = settler.run(state, options.passes, options.tolerance, options.callback)
-    settled = rates.credited(settler, settled) if rates else settled
-    return settled._replace(elbo=elbo + settled.elbo), settler
+    optimum = maximise(elbo, parameters, options)
+    return optimum._replace(values=values + optimum.values), elbo
 
 
-def _with_part(settler: Settler, table: str, part: Component) -> Settler:
-    variables = replace(settler.variables, components=settler.variables.components | {table: part})
-    return Settler(settler.sweep.of(variables), settler.old, bool(settler.learned))
+def _with_component(elbo: ELBO, table: str, component: Component) -> ELBO:
+    variables = replace(elbo.variables, components=elbo.variables.components | {table: component})
+    return replace(elbo, likelihood=elbo.likelihood.with_variables(variables))
 
 
-def _teach_by_pairs(
-    settler: Settler,
-    state: State,
+def _fit_to_sites(
+    elbo: ELBO,
+    parameters: Parameters,
     predictor: LinearPredictor,
     term: Term,
     options: FitOptions,
     rng: np.random.Generator,
     first: bool,
-) -> tuple[Settler, State, float]:
+) -> tuple[ELBO, Parameters, float]:
     """Fit a part to what each pair's evidence asks of its prior mean."""
-    variables, table = settler.variables, predictor.table(term)
+    variables, table = elbo.variables, predictor.table(term)
     k, rows, part = (
         variables.local_predictors.index(predictor),
         variables.pairs.rows,
         variables.components[table],
     )
-    local_block = variables.local_blocks(state.local_precision, state.precisions)[k]
-    totals, shared = variables.split(state.point)
+    local_block = variables.local_blocks(parameters.local_precision, parameters.precisions)[k]
+    totals, shared = variables.split(parameters.mean)
     weight = (local_block.evidence * local_block.shrinkage).clip(1e-9)
     before = part.at(rows)[0]
     target = before + local_block.pull(totals[k] - variables.centre(k, shared)) / weight
@@ -101,25 +111,25 @@ def _teach_by_pairs(
         Examples(rows, loss), held_out, rng, options.device, options.callback, target, weight, first
     )
     part = part.fit(lesson)
-    change, point = part.at(rows)[0] - before, state.point.copy()
+    change, point = part.at(rows)[0] - before, parameters.mean.copy()
     variables.split(point)[0][k] += local_block.shrinkage * change
     moved = float(np.mean(weight * change**2) ** 0.5)
-    return _with_part(settler, table, part), replace(state, point=point), moved
+    return _with_component(elbo, table, part), replace(parameters, mean=point), moved
 
 
-def _teach_by_rows(
-    settler: Settler,
-    state: State,
+def _fit_to_rows(
+    elbo: ELBO,
+    parameters: Parameters,
     predictor: LinearPredictor,
     term: Term,
     rows: EncodedLog,
     options: FitOptions,
     rng: np.random.Generator,
-) -> Settler:
+) -> ELBO:
     """Fit a part through the program's own likelihood, with every weight at its mean."""
-    variables, model = settler.variables, settler.sweep.model
+    variables, model = elbo.variables, elbo.likelihood.model
     shared = torch.tensor(
-        variables.split(state.point)[1], dtype=torch.float32, device=options.device
+        variables.split(parameters.mean)[1], dtype=torch.float32, device=options.device
     )
 
     def loss_on(rows: EncodedLog) -> Loss:
@@ -143,6 +153,6 @@ def _teach_by_rows(
         valid = model.usable(options.valid)[0]
         held_out = Examples(valid, loss_on(valid))
     lesson = Target(Examples(rows, loss_on(rows)), held_out, rng, options.device, options.callback)
-    return _with_part(
-        settler, predictor.table(term), variables.components[predictor.table(term)].fit(lesson)
+    return _with_component(
+        elbo, predictor.table(term), variables.components[predictor.table(term)].fit(lesson)
     )

@@ -9,19 +9,22 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from bayesclick.inference.components.initialiser import LOG_NOISE, Noisy
+from bayesclick.data.encoded import EncodedLog
+from bayesclick.inference.components.alternate import alternate
+from bayesclick.inference.components.initialiser import LOG_NOISE, Noisy, least_squares_start
 from bayesclick.inference.guide.sites import Curvature, GaussianSites
 from bayesclick.inference.guide.variables import Variables, dot
-from bayesclick.inference.optim.elbo import State
-from bayesclick.inference.optim.step import Settled, Settler
+from bayesclick.inference.optim.elbo import ELBO, Parameters
+from bayesclick.inference.optim.step import Optimum
+from bayesclick.inference.options import FitOptions
 from bayesclick.inference.terms import BIAS
 
 
 class EarlierRates:
     """The earlier chunks of a fit, split into their squared errors and their count."""
 
-    def __init__(self, settler: Settler, state: State) -> None:
-        self.stored, variables, old = settler.old, settler.variables, settler.old.curvature
+    def __init__(self, elbo: ELBO, parameters: Parameters) -> None:
+        self.stored, variables, old = elbo.old, elbo.variables, elbo.old.curvature
         (number,) = variables.weights.members(f"{LOG_NOISE}.{BIAS.name}")
         self.is_noise = np.arange(len(variables.weights)) == number
         self.place = old.local_precision.size + number
@@ -31,34 +34,41 @@ class EarlierRates:
             old.local_precision, cross, sparse.csr_array(others @ old.shared @ others)
         )
         self.precision_mean = (
-            self.stored.precision_mean - old @ state.point + self.curvature @ state.point
+            self.stored.precision_mean - old @ parameters.mean + self.curvature @ parameters.mean
         )
-        self.log_sd = state.point[self.place]
+        self.log_sd = parameters.mean[self.place]
         self.count = old.local_precision.sum() * np.exp(2 * self.log_sd)
         # The likelihood's slope in the log noise is the scaled squared errors, less their count.
         errors, self.precision_mean[self.place] = self.precision_mean[self.place] + self.count, 0
-        alone = replace(state, local_precision=old.local_precision, diagonal=settler.old_diagonal)
+        alone = replace(
+            parameters, local_precision=old.local_precision, shared_precision=elbo.old_diagonal
+        )
         self.constant = errors - self._errors(variables, alone)
 
     @classmethod
-    def of(cls, settler: Settler, state: State) -> "EarlierRates | None":
+    def of(cls, elbo: ELBO, parameters: Parameters) -> "EarlierRates | None":
         """None unless this is an update of rates with parts."""
-        model, parts = settler.sweep.model, settler.variables.components
+        model, parts = elbo.likelihood.model, elbo.variables.components
         rates = isinstance(model, Noisy) and model.gaussian
-        return cls(settler, state) if rates and parts and settler.old.precision_mean.any() else None
+        return cls(elbo, parameters) if rates and parts and elbo.has_old_sites else None
 
-    def _errors(self, variables: Variables, state: State) -> float:
+    def _errors(self, variables: Variables, parameters: Parameters) -> float:
         """The expected squared errors in units of the first noise, up to a constant."""
-        (local_block,) = variables.local_blocks(state.local_precision, state.precisions)
-        prior = variables.shared_precision(state.precisions)
+        (local_block,) = variables.local_blocks(parameters.local_precision, parameters.precisions)
+        prior = variables.shared_precision(parameters.precisions)
         spread = dot(self.curvature.local_precision[0], local_block.variance)
-        spread += dot(self.curvature.shared.diagonal(), 1 / (prior + state.diagonal.clip(0)))
-        return dot(self.curvature @ state.point - 2 * self.precision_mean, state.point) + spread
+        spread += dot(
+            self.curvature.shared.diagonal(), 1 / (prior + parameters.shared_precision.clip(0))
+        )
+        return (
+            dot(self.curvature @ parameters.mean - 2 * self.precision_mean, parameters.mean)
+            + spread
+        )
 
-    def _restated(self, variables: Variables, state: State) -> GaussianSites:
-        log_sd, old = state.point[self.place], self.curvature
+    def _restated(self, variables: Variables, parameters: Parameters) -> GaussianSites:
+        log_sd, old = parameters.mean[self.place], self.curvature
         weight = np.exp(2 * (self.log_sd - log_sd))
-        errors = weight * max(self.constant + self._errors(variables, state), 0)
+        errors = weight * max(self.constant + self._errors(variables, parameters), 0)
         slope, bend = weight * self.precision_mean, errors + self.count
         slope[self.place] = errors - self.count + bend * log_sd
         shared = weight * old.shared + sparse.diags_array(bend * self.is_noise, format="csr")
@@ -69,28 +79,37 @@ class EarlierRates:
             ),
         )
 
-    def reweighed(self, settler: Settler, state: State) -> tuple[Settler, State]:
-        """With the earlier chunks weighed by this state's noise."""
-        old = self._restated(settler.variables, state)
+    def reweighed(self, elbo: ELBO, parameters: Parameters) -> tuple[ELBO, Parameters]:
+        """With the earlier chunks weighed by this parameters's noise."""
+        old = self._restated(elbo.variables, parameters)
         own = (
-            state.local_precision
+            parameters.local_precision
             + old.curvature.local_precision
-            - settler.old.curvature.local_precision
+            - elbo.old.curvature.local_precision
         )
-        return Settler(settler.sweep, old, bool(settler.learned)), replace(
-            state, local_precision=own
-        )
+        return replace(elbo, old=old), replace(parameters, local_precision=own)
 
-    def credited(self, settler: Settler, settled: Settled) -> Settled:
+    def credited(self, elbo: ELBO, optimum: Optimum) -> Optimum:
         """With the change in the earlier evidence counted as the chunk's, so that it is stored."""
-        now, then = self._restated(settler.variables, settled.state), self.stored.curvature
+        now, then = self._restated(elbo.variables, optimum.parameters), self.stored.curvature
         change = now.curvature + Curvature(
             -then.local_precision, tuple(-x for x in then.cross_precision), -then.shared
         )
         gradient = (
-            settled.gradient
+            optimum.gradient
             + now.precision_mean
             - self.stored.precision_mean
-            - change @ settled.expansion_point
+            - change @ optimum.expansion_point
         )
-        return settled._replace(gradient=gradient, curvature=settled.curvature + change)
+        return optimum._replace(gradient=gradient, curvature=optimum.curvature + change)
+
+
+def maximise_with_noise(
+    elbo: ELBO, start: Parameters, rows: EncodedLog, options: FitOptions, rng: np.random.Generator
+) -> tuple[Optimum, ELBO]:
+    """`alternate` from a least-squares start, with the earlier rates reweighted after each turn."""
+    near, rates = least_squares_start(elbo, start, rows), EarlierRates.of(elbo, start)
+    warm = near is not None and bool(elbo.variables.components)
+    reweigh = rates.reweighed if rates else None
+    optimum, elbo = alternate(elbo, near or start, rows, options, rng, warm, reweigh)
+    return rates.credited(elbo, optimum) if rates else optimum, elbo

@@ -12,8 +12,7 @@ from scipy import sparse
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.guide.sites import scale_rows
-from bayesclick.inference.optim.elbo import State
-from bayesclick.inference.optim.step import Settler
+from bayesclick.inference.optim.elbo import ELBO, Parameters
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 from bayesclick.inference.terms import BIAS, PAIR, QUERY, Term
 
@@ -75,17 +74,17 @@ def _precision(determined: float, squares: float) -> float:
     return float((determined + 2 * HYPER_SHAPE) / (squares + 2 * HYPER_RATE))
 
 
-def head_start(settler: Settler, state: State, rows: EncodedLog) -> State | None:
-    """A state near the optimum without parts; None unless this is a `Noisy` model's first chunk."""
-    model, variables = settler.sweep.model, settler.variables
-    if not isinstance(model, Noisy) or settler.old.precision_mean.any():
+def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) -> Parameters | None:
+    """Parameters near the optimum without components; None unless this is a first chunk."""
+    model, variables = elbo.likelihood.model, elbo.variables
+    if not isinstance(model, Noisy) or elbo.has_old_sites:
         return None
     if (scores := model.noisy_scores(rows)) is None:
         return None
     (predictor,), weights, precisions = (
         variables.local_predictors,
         variables.weights,
-        dict(state.precisions),
+        dict(parameters.precisions),
     )
     long = [QUERY, *(t for t in predictor.direct_terms if len(t.levels(rows)) > _LONG_TABLE)]
     short = [term for term in (BIAS, *predictor.direct_terms) if term not in long]
@@ -95,9 +94,7 @@ def head_start(settler: Settler, state: State, rows: EncodedLog) -> State | None
 
     def table_of(term: Term) -> _Table:
         name = predictor.table(term)
-        return _Table(
-            name, rows.column(term.name), precisions[name], name in settler.learned, design
-        )
+        return _Table(name, rows.column(term.name), precisions[name], name in elbo.learned, design)
 
     tables, shared = [table_of(term) for term in long], weights.prior_mean.copy()
     gram, noise = (design.T @ design).toarray(), 0.5
@@ -114,7 +111,7 @@ def head_start(settler: Settler, state: State, rows: EncodedLog) -> State | None
         residual -= design @ step
         determined = np.zeros(len(weights))
         determined[numbers] = 1 - prior * inverse.diagonal()
-        for name in {predictor.table(term) for term in short} & {*settler.learned}:
+        for name in {predictor.table(term) for term in short} & {*elbo.learned}:
             own = weights.members(name)
             squares = np.square(shared - weights.prior_mean)[own].sum()
             precisions[name] = _precision(determined[own].sum(), squares)
@@ -129,7 +126,7 @@ def head_start(settler: Settler, state: State, rows: EncodedLog) -> State | None
     log_sd, by_query = np.log(noise) / 2, tables[0].mean
     if not model.gaussian:
         shared, by_query, residual = (x / noise**0.5 for x in (shared, by_query, residual))
-        precisions |= {name: precisions[name] * noise for name in settler.learned}
+        precisions |= {name: precisions[name] * noise for name in elbo.learned}
         noise = 1.0
     cell_precision = precisions[predictor.table(PAIR)]
     log_noise = weights.members(f"{LOG_NOISE}.{BIAS.name}")
@@ -139,12 +136,12 @@ def head_start(settler: Settler, state: State, rows: EncodedLog) -> State | None
     own = np.bincount(pair) / noise
     totals = variables.centre(0, shared) + by_query.take(rows.by_pair[QUERY.name])
     totals += np.bincount(pair, residual) / noise / (own + cell_precision)
-    diagonal = settler.sweep.exposure()[1] / noise
+    diagonal = elbo.likelihood.exposure()[1] / noise
     diagonal[log_noise] = 2 * len(scores)
     return replace(
-        state,
-        point=np.r_[totals, shared],
+        parameters,
+        mean=np.r_[totals, shared],
         local_precision=own[None],
-        diagonal=diagonal,
+        shared_precision=diagonal,
         precisions=precisions,
     )

@@ -10,13 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from bayesclick.data.arrays import padded, run_starts
-from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
+from bayesclick.data.encoded import EncodedLog, queries_of
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites, widened
 from bayesclick.inference.guide.variables import Precisions, initial_precisions
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.program.component import Component
-from bayesclick.inference.terms import LinearPredictor, Popularity, Term, UsualRank
+from bayesclick.inference.terms import LinearPredictor, Term, UsualRank
 
 
 class Samples(NamedTuple):
@@ -106,21 +106,9 @@ class Guide:
 
         When not `learning`, no row's value depends on the others.
         """
-        terms = [
-            t for predictor in self.predictors for t in predictor.terms if isinstance(t, Popularity)
-        ]
-        if not terms:
-            return rows
-        pairs, docs = self.all_pairs(), docs_of(rows.keys)
-        new = ~pairs.has(rows.keys)
-        known = np.bincount(docs_of(pairs.keys), minlength=docs.max() + 1)
-        counts = known[docs] + (
-            np.bincount(docs[new], minlength=len(known))[docs] if learning else new
-        )
-        if known.any() and not learning:  # the slope says nothing of counts below any seen
-            counts = counts.clip(known[known > 0].min())
-        by_pair = dict.fromkeys((t.name for t in terms), np.log(counts, dtype=np.float32))
-        return rows.adding(**{k: v.take(rows.columns["pair"]) for k, v in by_pair.items()})
+        for term in (term for predictor in self.predictors for term in predictor.terms):
+            rows = term.completed(rows, lambda: self.all_pairs().keys, learning)
+        return rows
 
     def predictor(self, name: str) -> LinearPredictor:
         for predictor in self.predictors:

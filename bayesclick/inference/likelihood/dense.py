@@ -1,6 +1,12 @@
-"""A pass for programs that use few weights in any way at all, as a CRF's matrices do."""
+"""The likelihood of a program that uses a few weights in any way at all, as a CRF does.
+
+The gradient is autograd's, in the weights w themselves, at the two nodes m +- s e. Column j of the
+curvature is a finite difference of gradients, (g(m) - g(m + h e_j)) / h, on a sample of the pages
+that is weighted by inverse inclusion probability (Horvitz and Thompson 1952).
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,15 +19,12 @@ from bayesclick.distributions.outcomes import Logistic
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.sites import Curvature
-from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.guide.weights import MAX_DENSE
-from bayesclick.inference.likelihood.derivatives import Derivatives
-from bayesclick.inference.likelihood.sparse import Pass
+from bayesclick.inference.likelihood.base import Evaluation, Likelihood
 from bayesclick.inference.primitives import Observation, compose, link, run
-from bayesclick.inference.program.base import Program
 from bayesclick.inference.terms import LinearPredictor
 
-_NUDGE = 1e-6
+_FINITE_DIFFERENCE = 1e-6
 _NUMBERS_AT_ONCE = 250_000
 _PAGES_A_WEIGHT = 1500  # from which its curvature is estimated, to a few percent
 _USUAL_DEPTH = 10
@@ -29,32 +32,28 @@ _USUAL_DEPTH = 10
 _Batch = tuple[Pages, Tensor]  # and how many pages each stands for
 
 
-class DenseSweep:
-    """As `Sweep`, but differentiating in the weights themselves, with the whole Hessian.
+@dataclass(frozen=True)
+class DenseEvaluation(Evaluation):
+    mean: np.ndarray
 
-    Every gradient is exact. The Hessian costs a gradient for each weight, so a large chunk's is
-    taken on a sample of its pages.
-    """
 
-    def __init__(
-        self,
-        model: Program,
-        rows: EncodedLog,
-        variables: Variables,
-        rng: np.random.Generator,
-        device: torch.device,
-    ) -> None:
+class DenseLikelihood(Likelihood[DenseEvaluation]):
+    """Every gradient is exact. The curvature costs a gradient for each weight, so it is sampled."""
+
+    curvature_is_smooth = False  # a weight may multiply a large sum
+
+    def _prepare(self, rng: np.random.Generator) -> None:
+        model, rows, variables = self.model, self.rows, self.variables
         if len(variables.weights) > MAX_DENSE:
             raise DataError(
                 f"{type(model).__name__} would need {len(variables.weights):,} weights, and takes "
                 f"{MAX_DENSE}. Fit features with many values by bc.CTR, and give that as the base."
             )
-        self.model, self.rows, self.variables, self.device = model, rows, variables, device
         self.signs = rng.choice([-1.0, 1.0], len(variables.weights))
         self.batches = self._batches(np.arange(len(rows)), 2, np.ones(len(rows)))
-        chances = _inclusion_chances(rows, variables.predictors)
-        chosen = np.flatnonzero(rng.random(len(rows)) < chances)
-        self.sample = self._batches(chosen, len(self.signs) + 1, 1 / chances)
+        probabilities = _inclusion_probabilities(rows, variables.predictors)
+        chosen = np.flatnonzero(rng.random(len(rows)) < probabilities)
+        self.sample = self._batches(chosen, len(self.signs) + 1, 1 / probabilities)
 
     def _batches(self, which: np.ndarray, draws: int, stands_for: np.ndarray) -> list[_Batch]:
         """Some of the pages, those of like length together."""
@@ -94,27 +93,30 @@ class DenseSweep:
             total += value.detach() / len(draws)
         return total, np.zeros_like(draws) if leaf.grad is None else leaf.grad.cpu().numpy()
 
-    def __call__(self, point: np.ndarray, variance: np.ndarray, thorough: bool = False) -> Pass:
+    def __call__(
+        self, mean: np.ndarray, variance: np.ndarray, for_curvature: bool = False
+    ) -> DenseEvaluation:
         offset = self.signs * np.sqrt(variance)
-        draws = point + np.array([offset, -offset])
-        expected, gradients = self._gradients(draws, self.batches, lambda site: site.value)
-        at = {"weights": (torch.from_numpy(point), torch.from_numpy(offset))}
-        own = np.zeros((0, len(self.variables.pairs)))
-        return Pass(at, Derivatives(expected, {}, {}), gradients.mean(0), own)
+        nodes = mean + np.array([offset, -offset])
+        value, gradients = self._gradients(nodes, self.batches, lambda site: site.value)
+        no_pairs = np.zeros((0, len(self.variables.pairs)))
+        return DenseEvaluation(value.item(), gradients.mean(0), no_pairs, mean)
 
-    def curvature(self, last: Pass) -> Curvature:
-        point = last.scores["weights"][0].numpy()
-        nudged = point + _NUDGE * np.eye(len(point) + 1, len(point))
-        gradients = self._gradients(nudged, self.sample, _expected_outcome)[1]
-        hessian = (gradients[-1] - gradients[:-1]) / _NUDGE
-        return Curvature(last.local_precision, (), sparse.csr_array((hessian + hessian.T) / 2))
+    def curvature(self, evaluation: DenseEvaluation) -> Curvature:
+        size = len(evaluation.mean)
+        moved = evaluation.mean + _FINITE_DIFFERENCE * np.eye(size + 1, size)
+        gradients = self._gradients(moved, self.sample, _expected_outcome)[1]
+        hessian = (gradients[-1] - gradients[:-1]) / _FINITE_DIFFERENCE
+        return Curvature(
+            evaluation.local_precision, (), sparse.csr_array((hessian + hessian.T) / 2)
+        )
 
     def exposure(self) -> np.ndarray:
         return np.full((2, len(self.variables.weights)), float(len(self.rows)))
 
 
 def _expected_outcome(site: Observation) -> Tensor | None:
-    """For clicks, their chances at the last draw.
+    """For clicks, their probabilities at the last draw.
 
     The likelihood is linear in them, so its Hessian is then the Fisher information. That is never
     negative, and the sampled clicks add no noise to it.
@@ -123,8 +125,10 @@ def _expected_outcome(site: Observation) -> Tensor | None:
     return clicks.mean[-1].detach() if isinstance(clicks, Logistic) else site.value
 
 
-def _inclusion_chances(rows: EncodedLog, predictors: tuple[LinearPredictor, ...]) -> np.ndarray:
-    """Each page's chance of being sampled: enough for the rarest weight that it touches."""
+def _inclusion_probabilities(
+    rows: EncodedLog, predictors: tuple[LinearPredictor, ...]
+) -> np.ndarray:
+    """Each page's probability of being sampled: enough for the rarest weight that it touches."""
     lengths = np.diff(rows.starts)
     rarest = np.bincount(lengths)[::-1].cumsum()[::-1][lengths]  # pages as long, or longer
     for term in (term for predictor in predictors for term in predictor.terms):

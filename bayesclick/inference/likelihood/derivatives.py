@@ -1,4 +1,12 @@
-"""The expected log-likelihood of one batch, with its slope and curvature in each score."""
+"""One batch's expected log-likelihood, with its derivatives in each linear predictor.
+
+The program sees a probability p = Phi(eta). With l the log-likelihood and phi the normal density,
+
+    dl/deta = phi dl/dp,        -d2l/deta2 = -phi^2 d2l/dp2 + eta dl/deta.
+
+A click model's page probability is linear in each p, so there -d2l/dp2 = (dl/dp)^2, and one
+backward pass gives both.
+"""
 
 import math
 from collections.abc import Collection
@@ -17,133 +25,137 @@ from bayesclick.inference.terms import LinearPredictor
 _LOG_PEAK = -math.log(2 * math.pi) / 2
 
 Block = tuple[str, str]
+"""The names of the two predictors that a part of the curvature belongs to."""
 
 
 class Derivatives(NamedTuple):
-    """A slope for each context of each head. `Layout.meeting` says where curvatures belong."""
+    """A gradient, and any curvature with itself, at each of a predictor's covariate patterns.
 
-    expected: Tensor
-    slope: dict[str, Tensor]
+    The curvature between two predictors is at each result.
+    """
+
+    value: Tensor
+    gradient: dict[str, Tensor]
     curvature: dict[Block, Tensor]
 
 
-class Drawn:
-    """One head in one batch, at [draw, context] `scores`."""
+class AtNodes:
+    """One predictor in one batch, at the [node, pattern] values `eta`.
+
+    With `by_page`, a predictor that has one pattern still gets a derivative for each page.
+    """
 
     def __init__(
-        self, predictor: LinearPredictor, batch: Batch, scores: Tensor, by_result: bool = False
+        self, predictor: LinearPredictor, batch: Batch, eta: Tensor, by_page: bool = False
     ) -> None:
-        self.predictor, self.batch, self.by_result = predictor, batch, by_result
-        _, places, self.results = batch.reach[predictor.name]
-        self.places = None if places is None else places.long()
-        shared = batch.rule.dealt and places is None  # by pages that meet either draw
-        self.scores = scores.mean(0, keepdim=True) if shared else scores
-        self.value = self.at_results(link(predictor, self.scores))
+        self.predictor, self.batch, self.by_page = predictor, batch, by_page
+        _, inverse, self.results = batch.patterns[predictor.name]
+        self.inverse = None if inverse is None else inverse.long()
+        # Pages that alternate between the nodes cannot both have their way with a single value.
+        single = batch.rule.alternating and inverse is None
+        self.eta = eta.mean(0, keepdim=True) if single else eta
+        self.value = self.at_results(link(predictor, self.eta))
         self.uses: list[Tensor] = []
 
     def at_results(self, values: Tensor) -> Tensor:
-        if self.places is None:
-            return values.expand(-1, len(self.batch.pages)) if self.by_result else values
-        return self._as_met(values).index_select(1, self.places)
+        if self.inverse is None:
+            return values.expand(-1, len(self.batch.pages)) if self.by_page else values
+        return self._indexed(values).index_select(1, self.inverse)
 
-    def _as_met(self, values: Tensor) -> Tensor:
-        return values.view(1, values.numel()) if self.batch.rule.dealt else values
+    def _indexed(self, values: Tensor) -> Tensor:
+        """A view in the shape that `inverse` refers to."""
+        return values.view(1, values.numel()) if self.batch.rule.alternating else values
 
-    def by_context(self, values: Tensor) -> Tensor:
-        if self.places is None:
+    def summed_by_pattern(self, values: Tensor) -> Tensor:
+        if self.inverse is None:
             return values
-        sums = torch.zeros_like(self.scores)
-        self._as_met(sums).scatter_add_(1, self.places.expand_as(values), values)
+        sums = torch.zeros_like(self.eta)
+        self._indexed(sums).scatter_add_(1, self.inverse.expand_as(values), values)
         return sums
 
     def use(self) -> Tensor:
-        """[draw, page, rank]: the value for the program, with a derivative of its own."""
+        """[node, page, rank]: the value for the program, as a new leaf for autograd."""
         self.uses.append(value := self.value.detach().requires_grad_())
         depth, pages = self.batch.pages.depth, len(self.batch.pages)
-        if self.results is not None:
+        if self.results is not None:  # its value at the other results has no bearing
             elsewhere = value.new_full((len(value), depth * pages), 0.5)
             value = elsewhere.scatter_(1, self.results.expand_as(value), value)
         return value[..., None] if value.shape[1] == 1 else value.view(-1, depth, pages).mT
 
     @cached_property
     def density(self) -> Tensor:
-        """The link's slope."""
-        x = self.scores
+        """The derivative of the link."""
         if self.predictor.link != "probit":
-            return torch.ones_like(x)
-        exponent = torch.addcmul(x.new_tensor(_LOG_PEAK), x, x, value=-0.5)
+            return torch.ones_like(self.eta)
+        exponent = torch.addcmul(self.eta.new_tensor(_LOG_PEAK), self.eta, self.eta, value=-0.5)
         return exponent.clamp_min_(-30).exp_()  # denormal numbers are slow
 
     def averaged(self, values: Tensor) -> Tensor:
-        means = self.batch.rule.shares[: len(values)] @ values
-        return means.sum_to_size(1) if self.scores.shape[1] == 1 and self.places is None else means
+        """Over the nodes."""
+        means = self.batch.rule.weights[: len(values)] @ values
+        return means.sum_to_size(1) if self.eta.shape[1] == 1 and self.inverse is None else means
 
 
-def log_likelihood(model: Program, batch: Batch, drawn: dict[str, Drawn]) -> Tensor:
-    """[draw, page]: each page's log-likelihood, times its repeats."""
-    given = {name: each.use() for name, each in drawn.items()}
+def log_likelihood(model: Program, batch: Batch, inputs: dict[str, AtNodes]) -> Tensor:
+    """[node, page]: each page's log-likelihood, times its repeats."""
+    given = {name: each.use() for name, each in inputs.items()}
 
-    def reuse(chance: Tensor) -> Tensor:
-        name = next((name for name, tensor in given.items() if tensor is chance), None)
-        return drawn[name].use() if name and model.coupling == "page" else chance
+    def reuse(value: Tensor) -> Tensor:
+        name = next((name for name, tensor in given.items() if tensor is value), None)
+        return inputs[name].use() if name and not inputs[name].by_page else value
 
-    sites = run(model, batch.pages, lambda predictor, _: given[predictor.name], reuse).values()
-    by_page = reduce(add, (site.distribution.log_prob(site.value) for site in sites))
+    observed = run(model, batch.pages, lambda predictor, _: given[predictor.name], reuse).values()
+    by_page = reduce(add, (each.distribution.log_prob(each.value) for each in observed))
     return by_page if batch.repeats is None else by_page * batch.repeats
 
 
 @torch.enable_grad()
 def differentiate(
     model: Program,
-    predictors: tuple[LinearPredictor, ...],
     batch: Batch,
-    draws: dict[str, Tensor],
+    inputs: dict[str, AtNodes],
     wanted: Collection[Block],
+    linear: bool,
 ) -> Derivatives:
-    """Run the program at the batch's few draws, and average over them.
+    """Run the program at the batch's quadrature nodes, and average over them.
 
     Parameters
     ----------
-    draws
-        [draw, context] scores for each head.
     wanted
-        The pairs of heads whose curvature to find. Where results are coupled, only a head's own.
+        The blocks of the curvature to find. Two different predictors need independent results.
+    linear
+        Whether a page's probability is linear in each use of each of the `inputs`.
     """
-    linear = model.coupling != "rows"  # a page's probability, in each use of a result's chance
-    drawn = {
-        predictor.name: Drawn(predictor, batch, draws[predictor.name], not linear)
-        for predictor in predictors
-    }
-    expected = log_likelihood(model, batch, drawn).sum(-1)
+    by_node = log_likelihood(model, batch, inputs).sum(-1)
     twice = [(k, j) for k, j in wanted if k != j or not linear]
-    first = _by_use(expected.sum(), drawn, list(drawn), create_graph=bool(twice))
-    second = _second_derivatives(first, drawn, twice)
+    first = _by_use(by_node.sum(), inputs, list(inputs), create_graph=bool(twice))
+    second = _second_derivatives(first, inputs, twice)
 
-    slope, curvature = {}, {}
+    gradient, curvature = {}, {}
     with torch.no_grad():
-        for name, each in drawn.items():
-            by_draw = each.by_context(reduce(add, first[name])) * each.density
-            slope[name] = each.averaged(by_draw)
+        for name, each in inputs.items():
+            slope = each.summed_by_pattern(reduce(add, first[name])) * each.density
+            gradient[name] = each.averaged(slope)
             if (name, name) in wanted:
-                own = _squared(first[name], batch) if linear else second.pop((name, name))
-                own = each.by_context(own) * each.density.square()
-                if each.predictor.link == "probit":  # the link's own bend
-                    own.addcmul_(by_draw, each.scores)
-                curvature[name, name] = each.averaged(own)
+                bend = _squared(first[name], batch) if linear else second.pop((name, name))
+                bend = each.summed_by_pattern(bend) * each.density.square()
+                if each.predictor.link == "probit":
+                    bend.addcmul_(slope, each.eta)
+                curvature[name, name] = each.averaged(bend)
         for (k, j), values in second.items():
-            left, right = (x.at_results(x.density) for x in (drawn[k], drawn[j]))
-            curvature[k, j] = drawn[k].averaged((values * left).mul_(right))
-        total = expected.double() @ batch.rule.shares[: len(expected)].double()
-    return Derivatives(total, slope, curvature)
+            left, right = (x.at_results(x.density) for x in (inputs[k], inputs[j]))
+            curvature[k, j] = inputs[k].averaged((values * left).mul_(right))
+        value = by_node.double() @ batch.rule.weights[: len(by_node)].double()
+    return Derivatives(value, gradient, curvature)
 
 
 def _by_use(
-    total: Tensor, drawn: dict[str, Drawn], names: list[str], **options: Any
+    total: Tensor, inputs: dict[str, AtNodes], names: list[str], **options: Any
 ) -> dict[str, list[Tensor]]:
-    """The derivative of `total` in each use of the heads with these names."""
-    uses = [use for name in names for use in drawn[name].uses]
+    """The derivative of `total` in each use of the predictors with these names."""
+    uses = [use for name in names for use in inputs[name].uses]
     found = iter(torch.autograd.grad(total, uses, materialize_grads=True, **options))
-    return {name: [next(found) for _ in drawn[name].uses] for name in names}
+    return {name: [next(found) for _ in inputs[name].uses] for name in names}
 
 
 def _squared(slopes: list[Tensor], batch: Batch) -> Tensor:
@@ -155,12 +167,12 @@ def _squared(slopes: list[Tensor], batch: Batch) -> Tensor:
 
 
 def _second_derivatives(
-    first: dict[str, list[Tensor]], drawn: dict[str, Drawn], wanted: Collection[Block]
+    first: dict[str, list[Tensor]], inputs: dict[str, AtNodes], wanted: Collection[Block]
 ) -> dict[Block, Tensor]:
-    """Minus the second derivatives of independent results: one backward pass a head."""
+    """Minus the second derivatives of independent results: one backward pass a predictor."""
     result: dict[Block, Tensor] = {}
     for j in dict.fromkeys(j for _, j in wanted):
         names = [k for k, other in wanted if other == j]
-        found = _by_use(-reduce(add, first[j]).sum(), drawn, names, retain_graph=True)
+        found = _by_use(-reduce(add, first[j]).sum(), inputs, names, retain_graph=True)
         result |= {(k, j): reduce(add, parts) for k, parts in found.items()}
     return result

@@ -1,4 +1,4 @@
-"""One integer a result, which holds all that some scores depend on."""
+"""One integer for each result, which identifies its covariate pattern."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -56,7 +56,7 @@ class Keys:
             self.rows, starts=np.arange(len(keys) + 1), columns=columns, reach=self.rows.deepest
         )
 
-    def merged(self) -> tuple[EncodedLog, np.ndarray]:
+    def counted(self) -> tuple[EncodedLog, np.ndarray]:
         """One result for each key and outcome, in order of key, and how many it stands for."""
         ordered = self.keys * 2
         ordered += self.rows.columns["click"]

@@ -1,4 +1,13 @@
-"""The few draws at which a pass evaluates the likelihood."""
+"""Gauss-Hermite quadrature of a page's expected log-likelihood.
+
+With the linear predictors of a page independent, and each N(m, s^2),
+
+    E[f] ~ sum_k w_k f(m + z_k s e),
+
+where z and w are the nodes and weights of a one-dimensional rule, and e holds a fixed random sign
+for each predictor. The signs make the cross terms cancel across pages. The nodes never change
+during a fit, so the optimiser sees a smooth, deterministic function.
+"""
 
 from enum import Enum
 from functools import partial
@@ -10,53 +19,67 @@ from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
 
-# Impressions of a pair: below the first its posterior is wide, and above the second narrow.
-_THIN, _THICK = 30, 200
+# A pair's posterior is wide below the first of these counts of impressions, and narrow above the
+# second.
+_FEW_IMPRESSIONS, _MANY_IMPRESSIONS = 30, 200
 
 
 class Rule(NamedTuple):
-    """Quadrature: [draw, 1] standard normal `nodes`, and their `shares`.
+    """[node, 1] standard normal `nodes`, and their `weights`.
 
-    If `dealt`, a page meets just one of the nodes, in turn.
+    If `alternating`, each page is evaluated at only one of the two nodes, in turn.
     """
 
     nodes: Tensor
-    shares: Tensor
-    dealt: bool
+    weights: Tensor
+    alternating: bool
 
 
-class Kind(Enum):
-    """Which rule to use. Its value is how many draws a page meets.
+class Order(Enum):
+    """The number of nodes at which a page is evaluated.
 
-    An antithetic pair of draws usually does. Wide posteriors get the mean as a third, since two
-    miss the tail that rare clicks come from. Narrow ones have pages enough to share the pair.
+    Two usually do. A wide posterior needs three, since two miss the tail that rare clicks come
+    from. A narrow one has enough pages for them to take the two nodes in turn.
     """
 
-    DEALT, PAIR, WITH_MEAN = 1, 2, 3
+    ALTERNATING, TWO, THREE = 1, 2, 3
 
     @classmethod
-    def for_results(cls, shown: np.ndarray, can_deal: bool = False) -> "Kind":
+    def for_results(cls, shown: np.ndarray, may_alternate: bool = False) -> "Order":
         """The cheapest that will do for results whose pairs have been `shown` so often."""
-        if can_deal and (shown < _THICK).mean() < 0.1:
-            return cls.DEALT
-        return cls.WITH_MEAN if (shown < _THIN).mean() > 0.25 else cls.PAIR
+        if may_alternate and (shown < _MANY_IMPRESSIONS).mean() < 0.1:
+            return cls.ALTERNATING
+        return cls.THREE if (shown < _FEW_IMPRESSIONS).mean() > 0.25 else cls.TWO
 
     def rule(self, device: torch.device) -> Rule:
-        dealt = self is Kind.DEALT
-        nodes, shares = np.polynomial.hermite_e.hermegauss(max(self.value, 2))
+        nodes, weights = np.polynomial.hermite_e.hermegauss(max(self.value, 2))
         tensor = partial(torch.tensor, dtype=torch.float32, device=device)
-        return Rule(tensor(nodes[:, None]), tensor(shares / shares[: self.value].sum()), dealt)
+        weights = weights / weights[: self.value].sum()
+        return Rule(tensor(nodes[:, None]), tensor(weights), self is Order.ALTERNATING)
 
 
 def page_order(rows: EncodedLog, shown: np.ndarray) -> np.ndarray:
-    """A key that sorts pages by the rule they need, then by query, so a batch meets few pairs."""
+    """A key that sorts pages by the rule they need, then by query, so a batch has few pairs."""
     query, top = rows.by_pair["query"], rows.column("pair", rows.starts[:-1])
     typical = np.bincount(query, shown**2) / np.bincount(query, shown).clip(1)
-    query = query.take(top)
-    return query + len(shown) * np.digitize(typical, [1.5 * _THIN, 2 * _THICK]).take(query)
+    query, edges = query.take(top), [1.5 * _FEW_IMPRESSIONS, 2 * _MANY_IMPRESSIONS]
+    return query + len(shown) * np.digitize(typical, edges).take(query)
 
 
 def wide_first(shown: np.ndarray) -> np.ndarray:
     """An order for results whose pairs were `shown` so often, by the rule they need."""
-    wide = shown < _THIN
+    wide = shown < _FEW_IMPRESSIONS
     return np.r_[np.flatnonzero(wide), np.flatnonzero(~wide)]
+
+
+def sign_bits(patterns: EncodedLog, salts: np.ndarray) -> np.ndarray:
+    """32 random bits for each covariate pattern, the same in whichever batch or shard it is."""
+    columns, state = patterns.columns, np.ones(len(patterns), np.uint64)
+    if "pair" in columns:
+        state += patterns.keys.astype(np.uint64).take(columns["pair"])
+    for name, salt in zip(("rank", "last_click"), salts, strict=True):
+        state *= salt
+        state ^= state >> 29
+        if name in columns:
+            state += columns[name].astype(np.uint64)
+    return (state * salts[0] >> 32).astype(np.uint32)

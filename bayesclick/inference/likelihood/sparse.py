@@ -1,205 +1,204 @@
-"""One pass over a chunk: from the guide's means and variances to the likelihood's derivatives."""
+"""Likelihoods in which each result's linear predictors touch only a few weights.
+
+Predictor k is eta_k = t_k[pair] + X_k w, for the pairs' totals t_k, a sparse design X_k and the
+shared weights w. The program is differentiated in eta alone. With g its gradient and h its
+curvature there, the chain rule gives X_k' g_k for the weights, and X_k' diag(h_kj) X_j.
+"""
 
 import copy
-from collections.abc import Collection
-from functools import cached_property, reduce
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, partial, reduce
 from operator import add
-from typing import NamedTuple
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoded import last_click_ranks
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.guide.weights import weighted_square
-from bayesclick.inference.likelihood.batching import Layout
-from bayesclick.inference.likelihood.derivatives import Block, Derivatives, differentiate
-from bayesclick.inference.program.base import Program
+from bayesclick.inference.likelihood.base import Evaluation, Likelihood
+from bayesclick.inference.likelihood.batching import BATCH_VALUES, Patterns, Run, make_batches
+from bayesclick.inference.likelihood.derivatives import AtNodes, Block, Derivatives, differentiate
+from bayesclick.inference.likelihood.keys import Keys
+from bayesclick.inference.likelihood.quadrature import sign_bits
+from bayesclick.inference.terms import LinearPredictor
 
-NUDGE = 0.02  # a finite difference in a score: well above float32's noise, and short of any bend
-
-Scores = dict[str, tuple[Tensor, Tensor]]
-"""For each head, its mean in each context, and the standard deviation with a random sign."""
+Moments = dict[str, tuple[Tensor, Tensor]]
+"""Each predictor's mean at each of its patterns, and its standard deviation with a random sign."""
 
 
-class Pass(NamedTuple):
-    """What a pass found. `gradient` is a point, and `own` is each pair's curvature."""
-
-    scores: Scores
+@dataclass(frozen=True)
+class SparseEvaluation(Evaluation):
+    moments: Moments
     derivatives: Derivatives
-    gradient: np.ndarray
-    local_precision: np.ndarray
 
 
-def _coins(contexts: EncodedLog, mixers: np.ndarray) -> np.ndarray:
-    """Random bits that depend on the context alone, and not on which batch or shard holds it."""
-    columns, state = contexts.columns, np.ones(len(contexts), np.uint64)
-    if "pair" in columns:
-        state += contexts.keys.astype(np.uint64).take(columns["pair"])
-    for name, mixer in zip(("rank", "last_click"), mixers, strict=True):
-        state *= mixer
-        state ^= state >> 29
-        if name in columns:
-            state += columns[name].astype(np.uint64)
-    return (state * mixers[0] >> 32).astype(np.uint32)
+class SparseLikelihood(Likelihood[SparseEvaluation]):
+    """A subclass says how results are batched, and which blocks of the curvature it can find.
 
+    Attributes
+    ----------
+    linear
+        Whether a page's probability is linear in each predictor's probability.
+    batch_share
+        The share of `BATCH_VALUES` in a batch. Second derivatives need room for their graph.
+    repeats
+        How many impressions each of `rows` stands for, if not one.
+    patterns
+        Each predictor's covariate patterns, as pages of one result.
+    pair, designs
+        For each of those patterns, its place among the variables' pairs, and its row of X.
+    """
 
-class Sweep:
-    """A chunk, prepared so that each pass over it is cheap."""
+    linear: ClassVar[bool] = True
+    batch_share: ClassVar[float] = 1.0
+    repeats: np.ndarray | None = None
 
-    def __init__(
-        self,
-        model: Program,
-        rows: EncodedLog,
-        variables: Variables,
-        rng: np.random.Generator,
-        device: torch.device,
-    ) -> None:
-        self.model, self.variables, self.device = model, variables, device
-        # Broader heads last: a cross term is exact when taken along the broader of its two heads.
-        self.predictors = tuple(
-            sorted(
-                variables.predictors,
-                key=lambda predictor: (not predictor.local, predictor.constant),
-            )
-        )
-        places = np.searchsorted(variables.pairs.keys, rows.keys)
-        self.layout = Layout(
-            model, self.predictors, rows, variables.pairs.counts[0, places], device
-        )
-        self.local = {predictor.name: k for k, predictor in enumerate(variables.local_predictors)}
-        self.pair, self.designs, self.signs = {}, {}, {}
-        mixers = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
+    def _regroup(self, reads: frozenset[str]) -> None:
+        """Put `rows` in the form in which they are batched. `reads` names the columns in use."""
+
+    @abstractmethod
+    def _runs(self, shown: np.ndarray) -> Iterator[Run]:
+        """All pages in the order of their batches. `shown` is each pair's impressions so far."""
+
+    @abstractmethod
+    def _patterns(self, predictor: LinearPredictor, keys: Callable[[], Keys]) -> Patterns: ...
+
+    def _prepare(self, rng: np.random.Generator) -> None:
+        variables, device = self.variables, self.device
+        self.predictors = sorted(variables.predictors, key=lambda x: (not x.local, x.constant))
+        self.local = {each.name: k for k, each in enumerate(variables.local_predictors)}
+        places = np.searchsorted(variables.pairs.keys, self.rows.keys)
+        reads = frozenset({"pair", "rank"}).union(*map(_reads, self.predictors))
+        if "last_click" in reads:
+            self.rows = self.rows.adding(last_click=last_click_ranks(self.rows))
+        self._regroup(reads)
+        runs = self._runs(variables.pairs.counts[0, places])
+        values = int(BATCH_VALUES[device.type] * self.batch_share)
+        self.batches = list(make_batches(self.rows, runs, values, self.repeats, device))
+
+        self.patterns, self.pair, self.designs, self.signs = {}, {}, {}, {}
+        keys, alike = cache(partial(Keys, self.rows)), {}
+        salts = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
         for bit, predictor in enumerate(self.predictors):
-            contexts = self.layout.contexts[predictor.name]
-            coins = (_coins(contexts, mixers) >> bit % 32 & 1).astype(np.int8)
-            self.signs[predictor.name] = self._tensor(coins * 2 - 1)
-            if predictor.local:
-                self.pair[predictor.name] = torch.from_numpy(places[contexts.columns["pair"]]).to(
-                    device
-                )
-            if predictor.direct_terms:
-                self.designs[predictor.name] = variables.weights.design(
-                    predictor, predictor.direct_terms, rows, contexts.column, len(contexts)
-                )
-        self._squared = {name: design.power(2) for name, design in self.designs.items()}
-        self._add_parts()
-
-    def at_contexts(self, predictor: str, by_pair: np.ndarray) -> Tensor:
-        return self._tensor(by_pair).index_select(0, self.pair[predictor])
-
-    def _add_parts(self) -> None:
-        self.offsets = {
-            predictor.name: self._tensor(
-                self.variables.component_moments(predictor, self.layout.rows)[0]
+            name, kind = (
+                predictor.name,
+                (_reads(predictor), predictor.constant, predictor.at_clicks),
             )
-            for predictor in self.predictors
-            if predictor.component_terms and not predictor.local
+            if kind not in alike:
+                alike[kind] = self._patterns(predictor, partial(keys, _reads(predictor)))
+            self.patterns[name], indexes = patterns, _ = alike[kind]
+            for batch, index in zip(self.batches, indexes, strict=True):
+                batch.patterns[name] = index
+            coins = (sign_bits(patterns, salts) >> bit % 32 & 1).astype(np.int8)
+            self.signs[name] = self._tensor(coins * 2 - 1)
+            if predictor.local:
+                self.pair[name] = torch.from_numpy(places[patterns.columns["pair"]]).to(device)
+            if predictor.direct_terms:
+                self.designs[name] = variables.weights.design(
+                    predictor, predictor.direct_terms, self.rows, patterns.column, len(patterns)
+                )
+        self._squared_designs = {name: design.power(2) for name, design in self.designs.items()}
+        self._offsets = self._component_means()
+
+    def _component_means(self) -> dict[str, Tensor]:
+        return {
+            each.name: self._tensor(self.variables.component_moments(each, self.rows)[0])
+            for each in self.predictors
+            if each.component_terms and not each.local
         }
 
-    def of(self, variables: Variables) -> "Sweep":
-        """The same chunk, for the same unknowns with other parts."""
-        sweep = copy.copy(self)
-        sweep.variables = variables
-        sweep._add_parts()
-        return sweep
+    def with_variables(self, variables: Variables) -> Self:
+        other = copy.copy(self)
+        other.variables = variables
+        other._offsets = other._component_means()
+        return other
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.float32)
 
-    def _scores_of(
-        self, name: str, point: np.ndarray, designs: dict[str, sparse.csr_array]
-    ) -> Tensor:
+    def at_patterns(self, name: str, by_pair: np.ndarray) -> Tensor:
+        return self._tensor(by_pair).index_select(0, self.pair[name])
+
+    def _summed_by_pair(self, name: str, values: Tensor) -> np.ndarray:
+        sums = values.new_zeros(len(self.variables.pairs))
+        return sums.scatter_add_(0, self.pair[name], values).cpu().numpy()
+
+    def _eta(self, name: str, point: np.ndarray, designs: dict[str, sparse.csr_array]) -> Tensor:
         totals, shared = self.variables.split(point)
-        parts = [self.at_contexts(name, totals[self.local[name]])] if name in self.local else []
+        parts = [self.at_patterns(name, totals[self.local[name]])] if name in self.local else []
         if name in designs:
             parts.append(self._tensor(designs[name] @ shared))
         return reduce(add, parts) if parts else torch.zeros_like(self.signs[name])
 
-    def _by_pair(self, predictor: str, values: Tensor) -> np.ndarray:
-        sums = values.new_zeros(len(self.variables.pairs))
-        return sums.scatter_add_(0, self.pair[predictor], values).cpu().numpy()
-
-    def _visit(self, scores: Scores, wanted: Collection[Block] = ()) -> Derivatives:
+    def _differentiate(self, moments: Moments, wanted: Collection[Block] = ()) -> Derivatives:
         """Every batch's derivatives, joined."""
         found = []
-        for batch in self.layout.batches:
-            draws = {}
-            for name, (mean, offset) in scores.items():
-                span = batch.reach[name].contexts
-                draws[name] = mean[span].addcmul(offset[span], batch.rule.nodes)
-            found.append(differentiate(self.model, self.predictors, batch, draws, wanted))
+        for batch in self.batches:
+            inputs = {}
+            for predictor in self.predictors:
+                span, (mean, sd) = batch.patterns[predictor.name].span, moments[predictor.name]
+                eta = mean[span].addcmul(sd[span], batch.rule.nodes)
+                inputs[predictor.name] = AtNodes(predictor, batch, eta, not self.linear)
+            found.append(differentiate(self.model, batch, inputs, wanted, self.linear))
         none = torch.zeros(0, device=self.device)  # a shard may have no pages
         return Derivatives(
-            sum((each.expected for each in found), none.sum().double()),
-            {name: torch.cat([none, *(each.slope[name] for each in found)]) for name in scores},
-            {key: torch.cat([none, *(each.curvature[key] for each in found)]) for key in wanted},
+            sum((each.value for each in found), none.sum().double()),
+            {k: torch.cat([none, *(each.gradient[k] for each in found)]) for k in moments},
+            {k: torch.cat([none, *(each.curvature[k] for each in found)]) for k in wanted},
         )
 
-    def _gradient(self, slope: dict[str, Tensor]) -> np.ndarray:
+    def _gradient(self, by_pattern: dict[str, Tensor]) -> np.ndarray:
         shared = np.zeros(len(self.variables.weights))
         for name, design in self.designs.items():
-            shared += design.T @ slope[name].cpu().numpy()
-        return np.concatenate([*(self._by_pair(name, slope[name]) for name in self.local), shared])
+            shared += design.T @ by_pattern[name].cpu().numpy()
+        return np.concatenate(
+            [*(self._summed_by_pair(k, by_pattern[k]) for k in self.local), shared]
+        )
 
-    @cached_property
-    def _all_blocks(self) -> list[Block]:
-        """Each head's own curvature, and its cross terms with the heads that are not local.
-
-        Where results are coupled, a cross term is summed over the page, which is right only if the
-        other head has the same weight throughout.
-        """
-        coupled = self.model.coupling == "page"
-        return [
-            (predictor.name, other.name)
-            for i, predictor in enumerate(self.predictors)
-            for other in self.predictors[i:]
-            if other is predictor or (other.constant if coupled else not other.local)
-        ]
-
-    def __call__(self, point: np.ndarray, variance: np.ndarray, thorough: bool = False) -> Pass:
-        """One pass. `thorough` also takes the cross terms along, where that costs little."""
-        scores = {
+    def _evaluate(
+        self, mean: np.ndarray, variance: np.ndarray, wanted: Collection[Block] = ()
+    ) -> SparseEvaluation:
+        """A pass that finds each local predictor's curvature with itself, and any `wanted`."""
+        moments = {
             name: (
-                self._scores_of(name, point, self.designs),
-                self._scores_of(name, variance, self._squared).sqrt_().mul_(sign),
+                self._eta(name, mean, self.designs),
+                self._eta(name, variance, self._squared_designs).sqrt_().mul_(sign),
             )
             for name, sign in self.signs.items()
         }
-        for name, offset in self.offsets.items():
-            scores[name][0].add_(offset)
-        wanted = [(name, name) for name in self.local]
-        along = thorough and self.model.coupling != "page"
-        found = self._visit(scores, self._all_blocks if along else wanted)
-        own = np.array([self._by_pair(k, found.curvature[k, k]) for k in self.local], float)
-        own = own.reshape(len(wanted), len(self.variables.pairs))
-        return Pass(scores, found, self._gradient(found.slope), own)
+        for name, offset in self._offsets.items():
+            moments[name][0].add_(offset)
+        found = self._differentiate(
+            moments, dict.fromkeys([*wanted, *((k, k) for k in self.local)])
+        )
+        local = np.array(
+            [self._summed_by_pair(k, found.curvature[k, k]) for k in self.local], float
+        )
+        local = local.reshape(len(self.local), len(self.variables.pairs))
+        gradient = self._gradient(found.gradient)
+        return SparseEvaluation(found.value.item(), gradient, local, moments, found)
 
-    def _blocks(self, last: Pass) -> dict[Block, Tensor]:
-        blocks = dict(last.derivatives.curvature)
-        missing = [key for key in self._all_blocks if key not in blocks]
-        if self.model.coupling != "page":
-            return blocks | (self._visit(last.scores, missing).curvature if missing else {})
-        # A weight that a page's results share has cross terms among them: move it in all at once.
-        for j in dict.fromkeys(j for _, j in missing):
-            mean, offset = last.scores[j]
-            moved = self._visit(last.scores | {j: (mean + NUDGE, offset)}).slope
-            for k in (k for k, other in missing if other == j):
-                blocks[k, j] = (last.derivatives.slope[k] - moved[k]) / NUDGE
-        return blocks
+    def _patterns_of_block(self, k: str, j: str) -> tuple[np.ndarray, np.ndarray]:
+        """The two predictors' patterns at each value of their block of the curvature."""
+        own = np.arange(len(self.patterns[k]), dtype=np.int32)
+        return own, own if self.patterns[k] is self.patterns[j] else 0 * own
 
-    def curvature(self, last: Pass) -> Curvature:
-        """The full curvature at the point of an earlier pass."""
+    def _assembled(self, local_precision: np.ndarray, blocks: dict[Block, Tensor]) -> Curvature:
+        """The curvature in the variables, from blocks of that in the predictors."""
         pairs, size = len(self.variables.pairs), len(self.variables.weights)
         cross = [sparse.csr_array((pairs, size))] * len(self.local)
         shared = sparse.csr_array((size, size))
-        for (k, j), block in self._blocks(last).items():
+        for (k, j), block in blocks.items():
             if j not in self.designs:
                 continue
-            values, (left, right) = block.cpu().numpy(), self.layout.meeting(k, j)
+            values, (left, right) = block.cpu().numpy(), self._patterns_of_block(k, j)
             design = self.designs[j]
             if k in self.local:
                 pair = self.pair[k].cpu().numpy().astype(np.int32).take(left)
@@ -210,31 +209,16 @@ class Sweep:
                 shared = shared + weighted_square(design, values)
             elif k in self.designs:
                 shape = self.designs[k].shape[0], design.shape[0]
-                part = self.designs[k].T @ (
-                    sparse.csr_array((values, (left, right)), shape) @ design
-                )
+                between = sparse.csr_array((values, (left, right)), shape)
+                part = self.designs[k].T @ (between @ design)
                 shared = shared + part + part.T
-        return Curvature(last.local_precision, tuple(cross), shared)
-
-    def nudge(self, direction: np.ndarray) -> float:
-        """How far to go along a direction for a finite difference."""
-        return NUDGE / max(self.variables.collective.all_gather(np.abs(direction).max()))
-
-    def shifted(self, scores: Scores, step: np.ndarray) -> Scores:
-        return {
-            name: (mean + self._scores_of(name, step, self.designs), offset)
-            for name, (mean, offset) in scores.items()
-        }
-
-    def along(self, last: Pass, direction: np.ndarray) -> np.ndarray:
-        """The exact curvature times a direction, with every cross term between pairs."""
-        step = self.nudge(direction)
-        moved = self._visit(self.shifted(last.scores, step * direction))
-        return (last.gradient - self._gradient(moved.slope)) / step
+        return Curvature(local_precision, tuple(cross), shared)
 
     def exposure(self) -> np.ndarray:
-        """[2, weight]: each weight's multiplier, and its square, summed over impressions."""
-        rows, shown = self.layout.rows, self.layout.repeats
-        return self.variables.weights.exposure(
-            self.predictors, rows, rows.columns.get("count", shown)
-        )
+        shown = self.rows.columns.get("count", self.repeats)
+        return self.variables.weights.exposure(self.predictors, self.rows, shown)
+
+
+def _reads(predictor: LinearPredictor) -> frozenset[str]:
+    names = frozenset(name for term in predictor.direct_terms for name in term.reads)
+    return names | {"pair"} if predictor.local else names

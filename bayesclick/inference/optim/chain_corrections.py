@@ -4,7 +4,7 @@ They matter wherever many pairs move together: with their query's weight, and al
 which gamma and its like trade off against them all. So they are measured in just those directions.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.likelihood.batching import Batch
-from bayesclick.inference.likelihood.derivatives import Drawn, log_likelihood
-from bayesclick.inference.likelihood.sparse import Pass, Scores, Sweep
+from bayesclick.inference.likelihood.chain import ChainLikelihood
+from bayesclick.inference.likelihood.derivatives import AtNodes, log_likelihood
+from bayesclick.inference.likelihood.sparse import Moments
 from bayesclick.inference.optim.newton import NewtonSystem
 
 _ENOUGH_BATCHES = 12  # a sample of this many measures a sum over all queries
@@ -31,7 +32,7 @@ class Mended(NamedTuple):
     step: np.ndarray
 
 
-def overlaps(sweep: Sweep, found: Pass, local_blocks: list[LocalBlock]) -> dict[str, float]:
+def overlaps(sweep: Any, found: Any, local_blocks: list[LocalBlock]) -> dict[str, float]:
     """Each `LocalBlock.overlap`, over the queries whose weights are still uncertain."""
     variables, result = sweep.variables, {}
     for k, (predictor, local_block) in enumerate(
@@ -39,7 +40,7 @@ def overlaps(sweep: Sweep, found: Pass, local_blocks: list[LocalBlock]) -> dict[
     ):
         direction = np.zeros_like(found.gradient)
         variables.split(direction)[0][k] = local_block.shrinkage
-        exact = variables.split(sweep.along(found, direction))[0][k]
+        exact = variables.split(sweep.curvature_times(found, direction))[0][k]
         voice = local_block.shrinkage * local_block.queries.spread(
             local_block.query_conditional_variance**2
         )
@@ -51,7 +52,7 @@ def overlaps(sweep: Sweep, found: Pass, local_blocks: list[LocalBlock]) -> dict[
     return result
 
 
-def stiffened(found: Pass, variables: Variables, precisions: Precisions) -> Pass:
+def stiffened(found: Any, variables: Variables, precisions: Precisions) -> Any:
     """The pass with more curvature in each head whose overlap is negative.
 
     Chances that multiply down a page, as that of going on after a skip does, reinforce each other.
@@ -64,21 +65,21 @@ def stiffened(found: Pass, variables: Variables, precisions: Precisions) -> Pass
     return found
 
 
-def all_mended(sweep: Sweep) -> bool:
+def all_mended(sweep: Any) -> bool:
     """Whether `mended` measures every shared weight's curvature, so old cross terms will do."""
     predictors = sweep.variables.predictors
-    chain = sweep.model.coupling == "page" and any(predictor.local for predictor in predictors)
+    chain = isinstance(sweep, ChainLikelihood) and any(predictor.local for predictor in predictors)
     return chain and all(
         predictor.constant or not predictor.direct_terms for predictor in predictors
     )
 
 
-def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: NewtonSystem) -> Mended:
+def mended(sweep: Any, found: Any, curvature: Curvature, system: NewtonSystem) -> Mended:
     """The corrections at the point of `found`. `system` is corrected in place."""
     variables, local = sweep.variables, curvature.local_precision.size
     weights, gradient = variables.weights, np.zeros_like(found.gradient)
     predictors = [predictor for predictor in variables.predictors if predictor.constant]
-    if sweep.model.coupling != "page" or not predictors or not variables.local_predictors:
+    if not isinstance(sweep, ChainLikelihood) or not predictors or not variables.local_predictors:
         return Mended(curvature, gradient, gradient)
     numbers = np.array([weights.members(h.table(t))[0] for h in predictors for t in h.terms])
     units = np.zeros((len(numbers), len(gradient)))
@@ -87,11 +88,11 @@ def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: NewtonSystem
     precision = np.linalg.inv(ridges[:, local + numbers])
     ridges = np.einsum("ab,bx->ax", precision, ridges)
 
-    missing = [sweep.along(found, ridge) - curvature @ ridge for ridge in ridges]
+    missing = [sweep.curvature_times(found, ridge) - curvature @ ridge for ridge in ridges]
     change = np.einsum("ax,bx->ab", ridges, missing)
     change = (change + change.T) / 2
     gradient[local + numbers] = slope = _shared_doubt(
-        sweep, found.scores, system.local_blocks, ridges
+        sweep, found.moments, system.local_blocks, ridges
     )
 
     places = np.searchsorted(weights.dense, numbers)
@@ -102,7 +103,7 @@ def mended(sweep: Sweep, found: Pass, curvature: Curvature, system: NewtonSystem
 
 
 def _shared_doubt(
-    sweep: Sweep, scores: Scores, local_blocks: list[LocalBlock], ridges: np.ndarray
+    sweep: Any, scores: Moments, local_blocks: list[LocalBlock], ridges: np.ndarray
 ) -> np.ndarray:
     """The slope, along the ridges, of what a pass misses by drawing a query's pairs apart."""
     together = {}
@@ -112,27 +113,27 @@ def _shared_doubt(
         # A sign for each query and head, so that heads are not correlated with one another.
         queries = queries_of(sweep.variables.pairs.keys[local_block.queries.starts])
         spread = (1 - 2 * (queries >> k & 1)) * np.sqrt(local_block.query_variance)
-        together[predictor.name] = sweep.at_contexts(
+        together[predictor.name] = sweep.at_patterns(
             predictor.name, local_block.shrinkage * local_block.queries.spread(spread)
         )
-    steps = np.array([sweep.nudge(ridge) for ridge in ridges])
+    steps = np.array([sweep.difference_step(ridge) for ridge in ridges])
     points = [scores, *(sweep.shifted(scores, s * r) for s, r in zip(steps, ridges, strict=True))]
-    wide = [batch for batch in sweep.layout.batches if not batch.rule.dealt]
+    wide = [batch for batch in sweep.batches if not batch.rule.alternating]
     chosen = wide[:: max(len(wide) // _ENOUGH_BATCHES, 1)]
     gains = np.array([sum(_gain(sweep, b, point, together) for b in chosen) for point in points])
     return (gains[1:] - gains[0]) / steps * len(wide) / max(len(chosen), 1)
 
 
 @torch.no_grad()
-def _gain(sweep: Sweep, batch: Batch, scores: Scores, together: dict[str, Tensor]) -> float:
+def _gain(sweep: Any, batch: Batch, scores: Moments, together: dict[str, Tensor]) -> float:
     """The log-likelihood with a query's pairs moving `together`, less that with them scrambled."""
     drawn = {}
     for predictor in sweep.predictors:
-        span = batch.reach[predictor.name].contexts
+        span = batch.patterns[predictor.name].span
         mean, offset = (x[span] for x in scores[predictor.name])
         common = together[predictor.name][span] if predictor.local else 0 * mean
         scrambled = common * offset.sign()
         draws = mean + torch.stack([common, -common, scrambled, -scrambled])
-        drawn[predictor.name] = Drawn(predictor, batch, draws)
+        drawn[predictor.name] = AtNodes(predictor, batch, draws)
     each = log_likelihood(sweep.model, batch, drawn)
     return float((each[:2] - each[2:]).sum(dtype=torch.float64)) / 2

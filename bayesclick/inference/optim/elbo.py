@@ -1,111 +1,151 @@
-"""The ELBO of one chunk, with a quadratic standing for the chunks before it."""
+"""The evidence lower bound of one chunk, with Gaussian sites standing for the chunks before it.
+
+For the variables x, their prior precisions tau, the guide q and the earlier sites (h, J),
+
+    ELBO = E_q[log p(chunk | x)] + E_q[h'x - x'Jx / 2] - KL(q || p(x | tau)) + log p(log tau).
+
+This is streaming variational Bayes (Broderick et al. 2013), except that the prior stays apart from
+the sites, so that tau can still be learned. The precision of q is the prior's plus a site precision
+D, which makes the traces in the second and third terms add up to tr((D - J) Cov_q) / 2.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
+from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.sites import Curvature, GaussianSites, PairSites
-from bayesclick.inference.guide.variables import Precisions, dot
-from bayesclick.inference.likelihood.sparse import Pass
+from bayesclick.inference.guide.variables import Precisions, Variables, dot
+from bayesclick.inference.likelihood.base import Evaluation, Likelihood
 from bayesclick.inference.optim.chain_corrections import stiffened
 
-_GUESSED_CURVATURE = 0.15  # of one impression, before the first pass has measured it
-_FURTHEST_PEAK = 10.0
+_GUESSED_PRECISION = 0.15  # of one impression, before the first pass has measured it
+_FURTHEST_MODE = 10.0  # how far from its expansion point a pair's site may peak
 
 
 @dataclass(frozen=True)
-class State:
-    """A Gaussian guide: its means, the curvature that gives its variances, and its prior."""
+class Parameters:
+    """What the optimiser moves.
 
-    point: np.ndarray
+    Attributes
+    ----------
+    mean
+        Of every variable.
+    local_precision, shared_precision
+        The diagonal of the site precision D, for the pairs' totals and for the shared weights.
+    precisions
+        The prior precisions.
+    """
+
+    mean: np.ndarray
     local_precision: np.ndarray
-    diagonal: np.ndarray
+    shared_precision: np.ndarray
     precisions: Precisions
 
 
-class Objective:
-    """`sweep` passes over the chunk, and `old` is the earlier evidence."""
+@dataclass(frozen=True)
+class ELBO:
+    """`old` holds the earlier chunks' sites. Unless `learns_scales`, the priors stay fixed."""
 
-    def __init__(self, sweep: Any, old: GaussianSites) -> None:
-        self.sweep, self.old, self.variables = sweep, old, sweep.variables
-        self.collective = self.variables.collective
-        self.old_diagonal = self.collective.all_reduce(old.curvature.shared.diagonal())
-        self.local_size = old.curvature.local_precision.size
-        self._has_past = bool(old.precision_mean.any())
+    likelihood: Likelihood
+    old: GaussianSites
+    learns_scales: bool = True
 
-    def first_state(
+    @property
+    def variables(self) -> Variables:
+        return self.likelihood.variables
+
+    @property
+    def collective(self) -> Collective:
+        return self.variables.collective
+
+    @property
+    def learned(self) -> tuple[str, ...]:
+        """The tables whose prior precision is optimised."""
+        return self.variables.learned if self.learns_scales else ()
+
+    @property
+    def local_size(self) -> int:
+        return self.old.curvature.local_precision.size
+
+    @cached_property
+    def old_diagonal(self) -> np.ndarray:
+        """The diagonal of the shared weights' old site precision, over all shards."""
+        return self.collective.all_reduce(self.old.curvature.shared.diagonal())
+
+    @cached_property
+    def has_old_sites(self) -> bool:
+        return bool(self.old.precision_mean.any())
+
+    def initial_parameters(
         self,
-        point: np.ndarray,
+        mean: np.ndarray,
         precisions: Precisions,
         shown: np.ndarray,
         exposure: np.ndarray,
         earlier: PairSites,
-    ) -> State:
-        """Until a pass measures it, an impression is taken to weigh as those in `earlier` did."""
-        *evidence, count = self.collective.all_reduce(
-            np.r_[earlier.local_precision.sum(1), earlier.counts[0].sum()]
-        )
-        each = (np.array(evidence) + 100 * _GUESSED_CURVATURE) / (count + 100)
-        own = self.old.curvature.local_precision + each[:, None] * shown
-        diagonal = self.old_diagonal.clip(0) + _GUESSED_CURVATURE * exposure
-        return State(point, own, diagonal, precisions)
+    ) -> Parameters:
+        """Until a pass measures it, an impression has the precision that those in `earlier` had."""
+        sums = np.r_[earlier.local_precision.sum(1), earlier.counts[0].sum()]
+        *precision, count = self.collective.all_reduce(sums)
+        each = (np.array(precision) + 100 * _GUESSED_PRECISION) / (count + 100)
+        local = self.old.curvature.local_precision + each[:, None] * shown
+        shared = self.old_diagonal.clip(0) + _GUESSED_PRECISION * exposure
+        return Parameters(mean, local, shared, precisions)
 
-    def evaluate(self, state: State, thorough: bool) -> tuple[float, np.ndarray, Pass]:
-        """One pass: the ELBO, and its gradient in the means."""
-        variables, point = self.variables, state.point
-        local_blocks = variables.local_blocks(state.local_precision, state.precisions)
-        prior = variables.shared_precision(state.precisions)
-        shared_variance = 1 / (prior + state.diagonal)
-        variance = np.concatenate(
-            [*(local_block.variance for local_block in local_blocks), shared_variance]
-        )
-        found = stiffened(self.sweep(point, variance, thorough), variables, state.precisions)
+    def __call__(
+        self, parameters: Parameters, for_curvature: bool = False
+    ) -> tuple[float, np.ndarray, Evaluation]:
+        """One pass: the ELBO, its gradient in the means, and the likelihood's own part."""
+        variables, mean, size = self.variables, parameters.mean, self.local_size
+        blocks = variables.local_blocks(parameters.local_precision, parameters.precisions)
+        prior = variables.shared_precision(parameters.precisions)
+        shared_variance = 1 / (prior + parameters.shared_precision)
+        variance = np.concatenate([*(block.variance for block in blocks), shared_variance])
+        evaluation = self.likelihood(mean, variance, for_curvature)
+        evaluation = stiffened(evaluation, variables, parameters.precisions)
 
-        value, gradient = variables.local_prior(point, local_blocks)
-        gradient += found.gradient
-        if self._has_past:
-            old_gradient = self.old.precision_mean - self.old.curvature @ point
-            value += dot(self.old.precision_mean + old_gradient, point) / 2
+        # Each shard has its own pairs and pages, whose terms are summed over the shards.
+        value, gradient = variables.local_prior(mean, blocks)
+        gradient += evaluation.gradient
+        if self.has_old_sites:
+            old_gradient = self.old.precision_mean - self.old.curvature @ mean
+            value += dot(self.old.precision_mean + old_gradient, mean) / 2
             gradient += old_gradient
-        # The traces of the prior and of the old evidence, against the entropy.
-        fresh = (state.local_precision - self.old.curvature.local_precision).ravel()
-        value += (
-            dot(fresh, variance[: fresh.size]) + sum(t.log_narrowing() for t in local_blocks)
-        ) / 2
-        sums = self.collective.all_reduce(
-            np.r_[gradient[fresh.size :], value + found.derivatives.expected.item()]
-        )
+        new = (parameters.local_precision - self.old.curvature.local_precision).ravel()
+        value += (dot(new, variance[:size]) + sum(x.log_narrowing() for x in blocks)) / 2
+        sums = self.collective.all_reduce(np.r_[gradient[size:], value + evaluation.value])
 
-        offset = point[fresh.size :] - variables.weights.prior_mean
-        gradient[fresh.size :] = sums[:-1] - prior * offset
-        shared = (state.diagonal - self.old_diagonal) * shared_variance - prior * offset**2
-        shared += np.log(prior * shared_variance)
-        return sums[-1] + shared.sum() / 2 + variables.hyperprior(state.precisions), gradient, found
+        # The shared weights' prior and entropy count once.
+        offset = mean[size:] - variables.weights.prior_mean
+        gradient[size:] = sums[:-1] - prior * offset
+        shared = (parameters.shared_precision - self.old_diagonal) * shared_variance
+        shared += np.log(prior * shared_variance) - prior * offset**2
+        value = sums[-1] + shared.sum() / 2 + variables.hyperprior(parameters.precisions)
+        return value, gradient, evaluation
 
-    def local_precision(self, found: Pass) -> np.ndarray:
-        """Each pair's curvature in all."""
-        # A skip's curvature can be negative. A pair's evidence in all must have a peak, or a
-        # later chunk could follow its slope without end.
-        slope = self.variables.split(found.gradient)[0]
-        return np.maximum(
-            self.old.curvature.local_precision + found.local_precision,
-            np.abs(slope) / _FURTHEST_PEAK,
-        )
+    def local_precision(self, evaluation: Evaluation) -> np.ndarray:
+        """Each pair's site precision, with the old sites'.
 
-    def curvature(self, found: Pass) -> Curvature:
+        A skip's curvature can be negative. A site must still have a mode, or a later chunk could
+        follow its gradient without end.
+        """
+        least = np.abs(self.variables.split(evaluation.gradient)[0]) / _FURTHEST_MODE
+        return np.maximum(self.old.curvature.local_precision + evaluation.local_precision, least)
+
+    def curvature(self, evaluation: Evaluation) -> Curvature:
         """The chunk's own curvature."""
-        return replace(
-            self.sweep.curvature(found),
-            local_precision=self.local_precision(found) - self.old.curvature.local_precision,
-        )
+        local = self.local_precision(evaluation) - self.old.curvature.local_precision
+        return replace(self.likelihood.curvature(evaluation), local_precision=local)
 
     def inner(self, a: np.ndarray, b: np.ndarray) -> float:
+        """The inner product of two vectors whose pairs are spread over the shards."""
         n = self.local_size
         return self.collective.all_reduce(np.array([dot(a[:n], b[:n])])).item() + dot(a[n:], b[n:])
 
-    def typical(self, values: np.ndarray) -> float:
-        """The root mean square of the pairs' part, or of the weights' if that is larger."""
+    def root_mean_square(self, values: np.ndarray) -> float:
+        """That of the pairs' part, or of the shared weights' if it is larger."""
         local, shared = values[: self.local_size], values[self.local_size :]
         squares, count = self.collective.all_reduce(np.array([dot(local, local), len(local)]))
         return max(squares / max(count, 1), dot(shared, shared) / max(len(shared), 1)) ** 0.5

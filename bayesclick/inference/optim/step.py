@@ -1,270 +1,282 @@
-"""The natural-gradient iteration that raises one chunk's ELBO."""
+"""The optimiser: damped Newton steps in the means, and a fixed point in the variances.
+
+With g the ELBO's gradient, C the likelihood's curvature and P the prior precision,
+
+    m <- m + (P + J + C + 0.6 diag|g|)^-1 g,        D <- J + diag(C).
+
+Without the damping, this is a natural-gradient step of length 1 (Khan and Lin 2017). The damping
+bounds a step far from the optimum and vanishes at it, and never enters the stored sites.
+"""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from bayesclick.inference.guide.local import LocalBlock
-from bayesclick.inference.guide.sites import Curvature, GaussianSites
-from bayesclick.inference.likelihood.sparse import Pass
+from bayesclick.inference.guide.sites import Curvature
+from bayesclick.inference.likelihood.base import Evaluation
+from bayesclick.inference.likelihood.chain import ChainLikelihood
 from bayesclick.inference.optim.chain_corrections import all_mended, mended, overlaps
-from bayesclick.inference.optim.elbo import Objective, State
+from bayesclick.inference.optim.elbo import ELBO, Parameters
 from bayesclick.inference.optim.hyperparameters import Hyperparameters
 from bayesclick.inference.optim.lbfgs import LBFGS
 from bayesclick.inference.optim.newton import NewtonSystem
+from bayesclick.inference.options import FitOptions
 
 logger = logging.getLogger(__name__)
 
-_STEP_LIMIT = 1.0  # no score moves further in one step
-# How far scores may drift before the cross terms are taken again. A warm start needs them less.
+_STEP_LIMIT = 1.0  # no variable moves further in one step
+# How far the means may move before the curvature is found again. A warm start needs it less.
 _STALE, _STALE_IF_WARM = 0.15, 0.25
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
-_ELBO_NOISE = 1e-5  # quadrature makes the variances settle a little off the ELBO's own peak
+_ELBO_NOISE = 1e-5  # quadrature puts the variances' fixed point a little off the ELBO's peak
 _PATIENCE, _STALL = 15, 1e-4  # after this many steps, the least that four must move the ELBO
-_MOST_RETREATS = 3
+_MOST_BACKTRACKS = 3
 _DAMPING = 0.6
 _RELAXATION = 0.8  # a variance moves this far to its target; all the way, it can oscillate
 
 
-class Settled(NamedTuple):
-    """`gradient` and `curvature` are the chunk's own, at `anchor`; `state` is one step further."""
+class Linearisation(NamedTuple):
+    """The chunk's curvature, the damped system made from it, and how far the means moved since."""
 
-    state: State
+    curvature: Curvature
+    system: NewtonSystem
+    distance: float = 0.0
+
+
+@dataclass(frozen=True)
+class State:
+    """The optimiser between two passes.
+
+    Attributes
+    ----------
+    parameters, evaluation, gradient
+        The last accepted point, the pass made there, and the ELBO's gradient there.
+    move
+        The step to try next: in the means, and then in the learned log precisions.
+    values
+        The ELBO at each accepted point.
+    warm
+        Whether the shared weights started near their optimum.
+    """
+
+    parameters: Parameters
+    lbfgs: LBFGS
+    move: np.ndarray
+    gradient: np.ndarray
+    warm: bool
+    evaluation: Evaluation | None = None
+    linearisation: Linearisation | None = None
+    values: tuple[float, ...] = ()
+    passes: int = 0
+    backtracks: int = 0
+    converged: bool = False
+
+
+class Optimum(NamedTuple):
+    """The chunk's `gradient` and `curvature` at `expansion_point`, one step before `parameters`."""
+
+    parameters: Parameters
     expansion_point: np.ndarray
     gradient: np.ndarray
     curvature: Curvature
     system: NewtonSystem
-    elbo: list[float]
+    values: list[float]
     converged: bool
 
 
-class Settler(Objective):
-    """Climbs to the ELBO's peak. If `warm`, the shared weights start near it."""
-
-    def __init__(
-        self, sweep: Any, old: GaussianSites, learn_scales: bool, warm: bool = False
-    ) -> None:
-        super().__init__(sweep, old)
-        self.learned = self.variables.learned if learn_scales else ()
-        self.warm = warm and bool(self.variables.local_predictors)
-
-    def run(
-        self, state: State, passes: int, tolerance: float, callback: Callable[[], object]
-    ) -> Settled:
-        climb = _Climb(self, state)
-        for count in range(1, passes + 1):
-            last = count == passes
-            if self.warm and count == 1 and not last:
-                climb.place_pairs()
-            elif climb.evaluate(last):
-                climb.measure(count)
-                converged = climb.plan(count, last, tolerance)
-                if converged or last:
-                    break
-                climb.go()
-            callback()
-        callback()
-        return climb.settled(converged)
+def maximise(elbo: ELBO, start: Parameters, options: FitOptions, warm: bool = False) -> Optimum:
+    """Step until the next step is below the tolerance, or the passes run out."""
+    state = init(elbo, start, warm)
+    while not state.converged and state.passes < options.passes:
+        state = step(elbo, state, options.tolerance, last=state.passes + 1 == options.passes)
+        options.callback()
+    return _optimum(elbo, state)
 
 
-class _Climb:
-    """One run. `move` leads from the `accepted` state to `state`, or on from it once planned."""
+def init(elbo: ELBO, start: Parameters, warm: bool = False) -> State:
+    nothing = np.zeros(len(start.mean) + len(elbo.learned))
+    warm = warm and bool(elbo.variables.local_predictors)
+    return State(start, LBFGS(elbo.inner), nothing, nothing, warm)
 
-    found: Pass
-    gradient: np.ndarray
-    curvature: Curvature
-    system: NewtonSystem
 
-    def __init__(self, settler: Settler, state: State) -> None:
-        self.settler, self.variables, self.sweep = settler, settler.variables, settler.sweep
-        self.state = self.accepted = state
-        self.secants, self.elbos = LBFGS(settler.inner), list[float]()
-        self.move = self.slope = np.zeros(0)
-        self.drift, self.travelled, self.retreats, self.stale = np.inf, np.inf, 0, True
-        self.overlap_unknown = self.sweep.model.coupling == "page" and any(
-            predictor.name not in state.precisions for predictor in self.variables.local_predictors
-        )
+def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> State:
+    """One pass at the end of the planned move: go back part of the way, or plan the next."""
+    if state.warm and not state.passes and not last:
+        return _pairs_alone(elbo, state)
+    parameters, count, old = _moved(elbo, state), state.passes + 1, state.linearisation
+    refresh = (
+        last
+        or old is None
+        or old.distance > (_STALE_IF_WARM if state.warm else _STALE)
+        or not elbo.likelihood.curvature_is_smooth
+    )
+    value, gradient, evaluation = elbo(parameters, refresh)
+    if state.values and not last and state.backtracks < _MOST_BACKTRACKS:
+        gain = value - min(state.values[-2:]) + _ELBO_NOISE * abs(value)
+        if (share := _share_to_keep(elbo, state, gain, gradient)) < 1:
+            logger.debug("the ELBO fell to %.2f", value)
+            backtracks = state.backtracks + 1
+            return replace(state, move=state.move * share, passes=count, backtracks=backtracks)
+    nearby = bool(state.values) and elbo.root_mean_square(state.move[: len(gradient)]) < _NEARBY
 
-    def place_pairs(self) -> None:
-        """A pass that moves the pairs alone, and so needs no cross terms."""
-        elbo, gradient, found = self.settler.evaluate(self.state, False)
-        own, slopes = self.settler.local_precision(found), self.variables.split(gradient)[0]
-        local_blocks = self.variables.local_blocks(
-            own + np.abs(slopes) * _DAMPING, self.state.precisions
-        )
-        self.move = np.zeros(len(gradient) + len(self.settler.learned))
-        for step, local_block, slope in zip(
-            self.variables.split(self.move)[0], local_blocks, slopes, strict=True
-        ):
-            local_block.solve(slope).clip(-_STEP_LIMIT, _STEP_LIMIT, out=step)
-        self.elbos.append(elbo)
-        self.state, self.slope = replace(self.state, local_precision=own), gradient
-        self.go()
+    local = elbo.local_precision(evaluation)
+    if count >= 3:
+        local = parameters.local_precision + _RELAXATION * (local - parameters.local_precision)
+    parameters = replace(parameters, local_precision=local)
+    if refresh or old is None:
+        parameters, linearisation = _linearised(elbo, parameters, gradient, evaluation)
+    else:
+        linearisation = old
+    unknown = any(x.name not in parameters.precisions for x in elbo.variables.local_predictors)
+    if unknown and isinstance(elbo.likelihood, ChainLikelihood) and count > 2 and nearby:
+        blocks = elbo.variables.local_blocks(local, parameters.precisions)
+        measured = overlaps(elbo.likelihood, evaluation, blocks)
+        parameters = replace(parameters, precisions=parameters.precisions | measured)
 
-    def evaluate(self, last: bool) -> bool:
-        """Make a pass. If the move overshot, go back part of the way and return False."""
-        drifted = self.drift > (_STALE_IF_WARM if self.settler.warm else _STALE)
-        # A dense weight may multiply a large sum, so there a small drift says nothing.
-        self.stale = drifted or last or self.sweep.model.coupling == "dense"
-        elbo, self.gradient, self.found = self.settler.evaluate(self.state, self.stale)
-        if self.elbos and not last and self.retreats < _MOST_RETREATS:
-            share = self._share_to_keep(elbo - min(self.elbos[-2:]) + _ELBO_NOISE * abs(elbo))
-            if share < 1:
-                logger.debug("the ELBO fell to %.2f", elbo)
-                self.move, self.retreats = self.move * share, self.retreats + 1
-                self.state = self._moved(self.accepted)
-                return False
-        self.elbos.append(elbo)
-        if len(self.move):
-            self.travelled = self.settler.typical(self.move[: len(self.gradient)])
-        return True
+    system = linearisation.system
+    blocks = elbo.variables.local_blocks(local, parameters.precisions)
+    scales = Hyperparameters(
+        elbo.variables,
+        elbo.learned,
+        parameters.mean,
+        blocks,
+        parameters.precisions,
+        system.variance,
+    )
+    whole, lbfgs = np.r_[gradient, scales.gradient], LBFGS(elbo.inner)
+    if nearby and state.backtracks < 2 and len(state.gradient) == len(whole):
+        lbfgs = state.lbfgs.updated(state.move, state.gradient, whole)
+    if nearby or last or count > 8:
+        move = lbfgs.step(whole, partial(scales.solve, system))
+    else:  # the scales would absorb an error in the means
+        move = np.r_[system.solve(gradient), 0 * scales.gradient]
+    size, values = _size(elbo, move, blocks, scales, system), (*state.values, value)
+    logger.debug("pass %d: ELBO %.2f, step %.3f, new curvature %s", count, value, size, refresh)
+    move = _bounded(elbo, move)
+    distance = elbo.root_mean_square(move[: len(gradient)])
+    distance += np.abs(move[len(gradient) :]).max(initial=0) / 8
+    return State(
+        parameters,
+        lbfgs,
+        move,
+        whole,
+        state.warm,
+        evaluation,
+        linearisation._replace(distance=linearisation.distance + distance),
+        values,
+        count,
+        converged=bool(nearby and (size < tolerance or _stalled(values))),
+    )
 
-    def _share_to_keep(self, gain: float) -> float:
-        """The variances change too, so a small loss alone does not show that the means overshot."""
-        if gain >= 0:
-            return 1.0
-        inner, size = self.settler.inner, len(self.gradient)
-        move = self.move[:size]
-        rising, falling = inner(move, self.slope[:size]), -inner(move, self.gradient)
-        if not np.isfinite(gain + falling):
-            return 0.1
-        if falling > abs(rising) / 2:
-            return float(np.clip(rising / (abs(rising) + falling), 0.1, 0.6))
-        return 0.3 if -gain > 2 * abs(rising) > 50 else 1.0
 
-    def measure(self, count: int) -> None:
-        """Take the variances from the pass, and the cross terms if they are stale."""
-        settler, state, own = self.settler, self.state, self.settler.local_precision(self.found)
-        state = replace(
-            state,
-            local_precision=own
-            if count < 3
-            else state.local_precision + _RELAXATION * (own - state.local_precision),
-        )
-        if self.stale:
-            self.curvature = settler.curvature(self.found)
-            total = settler.old.curvature + self.curvature
-            self.system, self.drift = self._damped(total), 0.0
-            diagonal = settler.collective.all_reduce(total.shared.diagonal()).clip(0)
-            state = replace(state, diagonal=np.maximum(diagonal, state.diagonal / 2))
-        if self.overlap_unknown and count > 2 and self.travelled < _NEARBY:
-            local_blocks, self.overlap_unknown = (
-                self.variables.local_blocks(state.local_precision, state.precisions),
-                False,
-            )
-            measured = overlaps(self.sweep, self.found, local_blocks)
-            state = replace(state, precisions=state.precisions | measured)
-        self.state = state
+def _moved(elbo: ELBO, state: State) -> Parameters:
+    at = state.parameters
+    means, log_precisions = np.split(state.move, [len(at.mean)])
+    factors = zip(elbo.learned, np.exp(log_precisions.astype(float)).tolist(), strict=True)
+    precisions = {table: at.precisions[table] * factor for table, factor in factors}
+    return replace(at, mean=at.mean + means, precisions=at.precisions | precisions)
 
-    def _damped(self, total: Curvature) -> NewtonSystem:
-        """The system for a step.
 
-        Curvature is least to be trusted where the gradient is large, so the gradient's size is
-        added to it. That bounds each step, and vanishes at the optimum.
-        """
-        local, shared = self.variables.split(np.abs(self.gradient) * _DAMPING)
-        added = sparse.diags_array(shared / self.settler.collective.size, format="csr")
-        damped = Curvature(
-            total.local_precision + local, total.cross_precision, total.shared + added
-        )
-        system = NewtonSystem(self.variables, damped, self.state.precisions)
-        system.restrain(self.gradient, _STEP_LIMIT / 2)
-        return system
+def _pairs_alone(elbo: ELBO, state: State) -> State:
+    """A first pass that moves only the pairs, and so needs no cross terms."""
+    value, gradient, evaluation = elbo(state.parameters)
+    local, slopes = elbo.local_precision(evaluation), elbo.variables.split(gradient)[0]
+    damped = local + np.abs(slopes) * _DAMPING
+    blocks = elbo.variables.local_blocks(damped, state.parameters.precisions)
+    move = np.zeros_like(state.move)
+    for totals, block, slope in zip(elbo.variables.split(move)[0], blocks, slopes, strict=True):
+        block.solve(slope).clip(-_STEP_LIMIT, _STEP_LIMIT, out=totals)
+    parameters = replace(state.parameters, local_precision=local)
+    return replace(
+        state, parameters=parameters, move=move, gradient=gradient, values=(value,), passes=1
+    )
 
-    def plan(self, count: int, last: bool, tolerance: float) -> bool:
-        """Choose the next move, and say whether it is too small to be worth another pass."""
-        state, system, nearby = self.state, self.system, self.travelled < _NEARBY
-        local_blocks = self.variables.local_blocks(state.local_precision, state.precisions)
-        scales = Hyperparameters(
-            self.variables,
-            self.settler.learned,
-            state.point,
-            local_blocks,
-            state.precisions,
-            system.variance,
-        )
-        before, self.slope = self.slope, np.r_[self.gradient, scales.gradient]
-        if nearby and self.retreats < 2 and len(before) == len(self.slope):
-            self.secants.remember(self.move, before, self.slope)
-        else:
-            self.secants.pairs.clear()
-        if nearby or last or count > 8:
-            step = self.secants.step(self.slope, partial(scales.solve, system))
-        else:  # scales would absorb an error in the means
-            step = np.r_[system.solve(self.gradient), 0 * scales.gradient]
-        size, self.move, self.retreats = (
-            self._size(step, local_blocks, scales),
-            self._bounded(step),
-            0,
-        )
-        logger.debug("pass %d: ELBO %.2f, step %.3f, %s", count, self.elbos[-1], size, self.stale)
-        return bool(nearby and (size < tolerance or self._stalled()))
 
-    def _stalled(self) -> bool:
-        """Scores that explain the same thing, as the GCM's do, can drift with nothing to gain."""
-        return len(self.elbos) > _PATIENCE and np.ptp(self.elbos[-5:]) < _STALL * abs(
-            self.elbos[-1]
-        )
+def _share_to_keep(elbo: ELBO, state: State, gain: float, gradient: np.ndarray) -> float:
+    """The variances change too, so a small loss alone does not show that the means overshot."""
+    if gain >= 0:
+        return 1.0
+    move = state.move[: len(gradient)]
+    rising, falling = elbo.inner(move, state.gradient[: len(move)]), -elbo.inner(move, gradient)
+    if not np.isfinite(gain + falling):
+        return 0.1
+    if falling > abs(rising) / 2:
+        return float(np.clip(rising / (abs(rising) + falling), 0.1, 0.6))
+    return 0.3 if -gain > 2 * abs(rising) > 50 else 1.0
 
-    def _size(
-        self, step: np.ndarray, local_blocks: list[LocalBlock], scales: Hyperparameters
-    ) -> float:
-        """How far the step goes, in posterior standard deviations."""
-        variance = np.concatenate(
-            [
-                *(local_block.conditional_variance for local_block in local_blocks),
-                self.system.variance,
-            ]
-        )
-        means, rescale = np.split(step, [len(variance)])
-        means = means / np.sqrt(variance)
-        few = np.abs(means[self.settler.local_size + self.variables.weights.dense]).max(initial=0)
-        # A scale has settled when it moves little beside its own uncertainty, or beside a score.
-        rescale = np.abs(rescale) * np.minimum(np.sqrt(scales.information) / 5, 4 * scales.values)
-        return float(max(self.settler.typical(means), few / 8, rescale.max(initial=0)))
 
-    def _bounded(self, step: np.ndarray) -> np.ndarray:
-        """The step, shortened as a whole if the few weights or the scales would go too far."""
-        shared = step[self.settler.local_size :]
-        leading = np.r_[shared[self.variables.weights.dense], shared[len(self.variables.weights) :]]
-        step = step * min(1.0, _STEP_LIMIT / float(np.abs(leading).max(initial=1e-30)))
-        return step.clip(-_STEP_LIMIT, _STEP_LIMIT, out=step)
+def _linearised(
+    elbo: ELBO, parameters: Parameters, gradient: np.ndarray, evaluation: Evaluation
+) -> tuple[Parameters, Linearisation]:
+    """The curvature at a pass, and the parameters with the shared variances that it gives."""
+    curvature = elbo.curvature(evaluation)
+    total = elbo.old.curvature + curvature
+    local, shared = elbo.variables.split(np.abs(gradient) * _DAMPING)
+    damping = sparse.diags_array(shared / elbo.collective.size, format="csr")
+    damped = Curvature(total.local_precision + local, total.cross_precision, total.shared + damping)
+    system = NewtonSystem(elbo.variables, damped, parameters.precisions)
+    system.restrain(gradient, _STEP_LIMIT / 2)
+    diagonal = elbo.collective.all_reduce(total.shared.diagonal()).clip(0)
+    diagonal = np.maximum(diagonal, parameters.shared_precision / 2)
+    return replace(parameters, shared_precision=diagonal), Linearisation(curvature, system)
 
-    def go(self) -> None:
-        step, rescale = np.split(self.move, [len(self.state.point)])
-        self.drift += self.settler.typical(step) + np.abs(rescale).max(initial=0) / 8
-        self.accepted, self.state = self.state, self._moved(self.state)
 
-    def _moved(self, state: State) -> State:
-        step, rescale = np.split(self.move, [len(state.point)])
-        factors = zip(self.settler.learned, np.exp(rescale.astype(float)).tolist(), strict=True)
-        precisions = {table: state.precisions[table] * factor for table, factor in factors}
-        return replace(state, point=state.point + step, precisions=state.precisions | precisions)
+def _stalled(values: tuple[float, ...]) -> bool:
+    """Predictors that explain the same thing, as the GCM's do, can drift with nothing to gain."""
+    return len(values) > _PATIENCE and np.ptp(values[-5:]) < _STALL * abs(values[-1])
 
-    def settled(self, converged: bool) -> Settled:
-        """The chunk's evidence at the last pass, and the state after the move planned there."""
-        settler, found, end = self.settler, self.found, self._moved(self.state)
-        if self.stale:
-            curvature = self.curvature
-        elif all_mended(self.sweep):
-            curvature = replace(
-                self.curvature,
-                local_precision=settler.local_precision(found)
-                - settler.old.curvature.local_precision,
-            )
-        else:
-            curvature = settler.curvature(found)
-        system = NewtonSystem(self.variables, settler.old.curvature + curvature, end.precisions)
-        curvature, added, step = mended(self.sweep, found, curvature, system)
-        end = replace(end, point=end.point + step.clip(-_STEP_LIMIT, _STEP_LIMIT))
-        # Evidence that curved the wrong way would let later chunks run off along that direction.
-        curvature = curvature.plus(
-            self.variables.weights.dense, system.deficit() / settler.collective.size
-        )
-        evidence = self.state.point, found.gradient + added, curvature
-        return Settled(end, *evidence, system, self.elbos, converged)
+
+def _size(
+    elbo: ELBO,
+    move: np.ndarray,
+    blocks: list[LocalBlock],
+    scales: Hyperparameters,
+    system: NewtonSystem,
+) -> float:
+    """How far a move goes, in posterior standard deviations."""
+    variance = np.concatenate([*(block.conditional_variance for block in blocks), system.variance])
+    means, log_precisions = np.split(move, [len(variance)])
+    means = means / np.sqrt(variance)
+    dense = np.abs(means[elbo.local_size + elbo.variables.weights.dense]).max(initial=0)
+    # A scale has converged when it moves little beside its own uncertainty, or beside a predictor.
+    units = np.minimum(np.sqrt(scales.information) / 5, 4 * scales.values)
+    scale = (np.abs(log_precisions) * units).max(initial=0)
+    return float(max(elbo.root_mean_square(means), dense / 8, scale))
+
+
+def _bounded(elbo: ELBO, move: np.ndarray) -> np.ndarray:
+    """The move, shortened as a whole if a dense weight or a scale would go too far."""
+    shared, weights = move[elbo.local_size :], elbo.variables.weights
+    leading = np.r_[shared[weights.dense], shared[len(weights) :]]
+    move = move * min(1.0, _STEP_LIMIT / float(np.abs(leading).max(initial=1e-30)))
+    return move.clip(-_STEP_LIMIT, _STEP_LIMIT, out=move)
+
+
+def _optimum(elbo: ELBO, state: State) -> Optimum:
+    """The chunk's derivatives at the last pass, and the parameters after the move planned there."""
+    evaluation, end = state.evaluation, _moved(elbo, state)
+    assert evaluation is not None and state.linearisation is not None
+    move = state.move
+    last = elbo.root_mean_square(move[: len(end.mean)])
+    last += np.abs(move[len(end.mean) :]).max(initial=0) / 8
+    if state.linearisation.distance == last:
+        curvature = state.linearisation.curvature
+    elif all_mended(elbo.likelihood):
+        local = elbo.local_precision(evaluation) - elbo.old.curvature.local_precision
+        curvature = replace(state.linearisation.curvature, local_precision=local)
+    else:
+        curvature = elbo.curvature(evaluation)
+    system = NewtonSystem(elbo.variables, elbo.old.curvature + curvature, end.precisions)
+    curvature, added, shift = mended(elbo.likelihood, evaluation, curvature, system)
+    end = replace(end, mean=end.mean + shift.clip(-_STEP_LIMIT, _STEP_LIMIT))
+    # A site that curved the wrong way would let later chunks run off along that direction.
+    curvature = curvature.plus(
+        elbo.variables.weights.dense, system.deficit() / elbo.collective.size
+    )
+    derivatives = state.parameters.mean, evaluation.gradient + added, curvature
+    return Optimum(end, *derivatives, system, list(state.values), state.converged)

@@ -15,7 +15,7 @@ from bayesclick.data.encoder import Encoder
 from bayesclick.inference.guide import weights as weights_module
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Variables
-from bayesclick.inference.likelihood.sparse import Sweep
+from bayesclick.inference.likelihood import LIKELIHOODS
 from bayesclick.inference.optim.newton import NewtonSystem
 
 LENGTH = 3
@@ -55,7 +55,9 @@ def likelihood(name, rows, variables):
 def test_gradient_and_kept_curvature_equal_autograd(name):
     model = getattr(bc, name)()
     _, rows, variables, point = prepared(model, name)
-    sweep = Sweep(model, rows, variables, np.random.default_rng(0), torch.device("cpu"))
+    sweep = LIKELIHOODS[model.coupling](
+        model, rows, variables, np.random.default_rng(0), torch.device("cpu")
+    )
     found = sweep(point, np.zeros_like(point))
     curvature = sweep.curvature(found)
 
@@ -65,13 +67,12 @@ def test_gradient_and_kept_curvature_equal_autograd(name):
         np.array([curvature @ unit for unit in np.eye(len(point))]),
         curvature.local_precision.size,
     )
-    assert found.derivatives.expected.item() == pytest.approx(function(at).item(), rel=1e-5)
+    assert found.value == pytest.approx(function(at).item(), rel=1e-5)
     np.testing.assert_allclose(found.gradient, torch.func.grad(function)(at), atol=1e-4)
     np.testing.assert_allclose(kept.diagonal()[:local], hessian.diagonal()[:local], atol=1e-4)
     # Gamma's block, with every cross term within a page; by a finite difference, hence 3%.
     tolerance = {"PBM": 1e-4, "DBN": 0.03}[name]
     np.testing.assert_allclose(kept[local:], hessian[local:], atol=tolerance, rtol=tolerance)
-    np.testing.assert_allclose(sweep.along(found, point), hessian @ point, atol=0.08, rtol=0.03)
 
 
 @pytest.mark.parametrize("few", [600, 8])
@@ -129,7 +130,9 @@ def test_passing_over_skips_changes_no_derivative(name, clicked):
     assert everywhere != variables.predictors
     results = []
     for each in (variables, replace(variables, predictors=everywhere)):
-        sweep = Sweep(model, rows, each, np.random.default_rng(0), torch.device("cpu"))
+        sweep = LIKELIHOODS[model.coupling](
+            model, rows, each, np.random.default_rng(0), torch.device("cpu")
+        )
         found = sweep(point, np.full_like(point, 0.1))
         results.append(np.r_[found.gradient, sweep.curvature(found) @ point, *sweep.exposure()])
     np.testing.assert_allclose(*results, atol=0.01)

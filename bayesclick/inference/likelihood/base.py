@@ -1,0 +1,85 @@
+"""What the optimiser needs of a chunk's likelihood.
+
+For means m and variances v of the variables x, a `Likelihood` gives
+
+    L(m) = E[log p(pages | x)],  x ~ N(m, diag(v)),
+
+its gradient in m, and its curvature -d2L/dm2. By Price's theorem that curvature is also -2 dL/dv,
+so it sets the variances (Opper and Archambeau 2009).
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+import torch
+
+from bayesclick.data.encoded import EncodedLog
+from bayesclick.inference.guide.sites import Curvature
+from bayesclick.inference.guide.variables import Variables
+from bayesclick.inference.program.base import Program
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The result of one pass. A subclass adds whatever its likelihood needs for the curvature.
+
+    Attributes
+    ----------
+    value, gradient
+        L, and its gradient in the layout of `Variables`.
+    local_precision
+        [local predictor, pair]: the diagonal of the curvature in the pairs' totals.
+    """
+
+    value: float
+    gradient: np.ndarray
+    local_precision: np.ndarray
+
+
+E = TypeVar("E", bound=Evaluation)
+
+
+class Likelihood(ABC, Generic[E]):
+    """One chunk, prepared so that each pass over it is cheap.
+
+    Attributes
+    ----------
+    curvature_is_smooth
+        Whether a small step in the variables changes the curvature little, so that it can be
+        reused for a few steps.
+    """
+
+    curvature_is_smooth: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        model: Program,
+        rows: EncodedLog,
+        variables: Variables,
+        rng: np.random.Generator,
+        device: torch.device,
+    ) -> None:
+        self.model, self.rows, self.variables, self.device = model, rows, variables, device
+        self._prepare(rng)
+
+    @abstractmethod
+    def _prepare(self, rng: np.random.Generator) -> None:
+        """Do the work that every pass shares."""
+
+    @abstractmethod
+    def __call__(self, mean: np.ndarray, variance: np.ndarray, for_curvature: bool = False) -> E:
+        """One pass. `for_curvature` says that `curvature` will be asked of its result."""
+
+    @abstractmethod
+    def curvature(self, evaluation: E) -> Curvature:
+        """The curvature at the point of an earlier pass."""
+
+    @abstractmethod
+    def exposure(self) -> np.ndarray:
+        """[2, weight]: each weight's multiplier, and its square, summed over impressions."""
+
+    def with_variables(self, variables: Variables) -> Self:
+        """The same chunk, for the same variables with other components."""
+        raise TypeError(f"{type(self.model).__name__} cannot hold factors or a network.")
