@@ -15,22 +15,25 @@ from torch import Generator, Tensor, nn
 
 from bayesclick.data.columns import find, listed, plain
 from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
-from bayesclick.data.readers.flat import cell_logs, feature_name, given_name
+from bayesclick.data.readers.flat import cell_logs, feature_name
 from bayesclick.distributions.outcomes import Logistic
 from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.components.field_model import Fields
 from bayesclick.inference.components.network import Network
 from bayesclick.inference.components.out_of_fold import PairNetwork
 from bayesclick.inference.components.trainer import TrainingConfig
 from bayesclick.inference.primitives import observe
+from bayesclick.inference.program import fields as field_columns
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import BIAS, Term
 from bayesclick.models.base import Model, names
 from bayesclick.nn import BACKBONES, CL4CTR
 from bayesclick.results.posterior import Posterior
 
-_PENALTY, _PENALTIES = 2.0, {"fwfm": 6.0, "dcnv2": 10.0}
+_PENALTY, _PENALTIES = 2.0, {"fwfm": 6.0, "fmfm": 6.0, "dcnv2": 10.0}
 _WIDEST = 4096
 _OWN = "own module"
 _ODDS_OF_SAMPLING = "\0sampling odds"
@@ -125,7 +128,14 @@ class CTR(Model):
     @cached_property
     def _terms(self) -> tuple[Term, ...]:
         fields = tuple(map(feature_name, self.fields))
-        return BIAS.prior(0.0, 3.0), Network("backbone", fields=fields, recipe=self._recipe())
+        term = Fields(
+            "backbone",
+            fields=fields,
+            config=self._config(),
+            additive=self.backbone == "lr",
+            sampling_offset=-math.log(self.negative_rate),
+        )
+        return BIAS.prior(0.0, 3.0), term
 
     def term(self) -> Network:
         """The backbone, as a term of a click model's score for a query and a document."""
@@ -140,9 +150,9 @@ class CTR(Model):
                 f"A click model's backbone describes the query and the document, so {taken[0]!r} "
                 "cannot be one of its fields. The click model accounts for the position."
             )
-        return PairNetwork("backbone", fields=fields, recipe=self._recipe())
+        return PairNetwork("backbone", fields=fields, config=self._config())
 
-    def _recipe(self) -> TrainingConfig:
+    def _config(self) -> TrainingConfig:
         name = _OWN if callable(self.backbone) else self.backbone
         return TrainingConfig(
             self._build,
@@ -177,8 +187,11 @@ class CTR(Model):
         logs = self.chunks(log)
         if (first := next(logs, None)) is None:
             raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
-        start = Posterior(FitState.start(replace(self, fields=self.fields or _fields_of(first))))
-        return start.update(chain([first], logs), valid=valid, **options)
+        fields, report = list(self.fields), dict[str, int]()
+        if not fields:
+            fields, report = field_columns.default_fields(first, (*self.categorical, *self.numeric))
+        start = replace(FitState.start(replace(self, fields=fields)), report=report)
+        return Posterior(start).update(chain([first], logs), valid=valid, **options)
 
     @property
     def no_outcome(self) -> str:
@@ -190,6 +203,9 @@ class CTR(Model):
     def chunks(self, source: Any) -> Iterator[ClickLog]:
         roles = {"click": "click"}
         return cell_logs(source, roles, self.categorical, self.numeric, self.fields or None)
+
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
+        return field_columns.encode(encoder, log, self.features)
 
     def usable(self, rows: EncodedLog) -> tuple[EncodedLog, dict[str, int]]:
         if self.negative_rate == 1:
@@ -211,15 +227,6 @@ class CTR(Model):
             raise DataError("This file needs your own module: use bc.load(path, model=the_model).")
         contrastive: Any = settings["contrastive"] and CL4CTR(**settings["contrastive"])
         return cls(**settings | {"contrastive": contrastive})
-
-
-def _fields_of(log: ClickLog) -> list[str]:
-    """Every column but what follows from a click, and the ids of a click log's pages."""
-    columns = [given_name(name) for name in log.features]
-    left_out = ("satisfied", "page") if find("doc", columns) else ("satisfied",)
-    if not (fields := [name for name in columns if plain(name) not in left_out]):
-        raise DataError("The table has no column to predict clicks from. Add a field or more.")
-    return fields
 
 
 def _backbone(given: Any) -> Any:

@@ -171,7 +171,7 @@ class MF(Model, FitHooks):
     def gaussian(self) -> bool:
         return self.likelihood in (None, "gaussian")
 
-    def noisy_scores(self, rows: EncodedLog) -> np.ndarray | None:
+    def noisy_targets(self, rows: EncodedLog) -> np.ndarray | None:
         """Each outcome on the score's scale; for a position, the mean between its cuts."""
         outcome, fixed = rows.columns["click"], self._fixed(rows)
         if self.likelihood == "ordinal":

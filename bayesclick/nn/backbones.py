@@ -14,7 +14,16 @@ import torch
 from torch import Generator, Tensor, nn
 
 from bayesclick.nn.embeddings import FieldEmbeddings
-from bayesclick.nn.layers import CrossNetwork, Dense, perceptron
+from bayesclick.nn.layers import (
+    CompressedInteraction,
+    CrossNetwork,
+    Dense,
+    Interacting,
+    SqueezeExcitation,
+    normal,
+    pair_products,
+    perceptron,
+)
 
 
 class LR(nn.Module):
@@ -66,6 +75,29 @@ class FwFM(FM):
         by_field = embedded.transpose(0, 1).contiguous()
         partners = torch.tensordot(self.strengths.triu(1), by_field, 1)
         return (by_field * partners).sum(0).sum(1)
+
+
+class FmFM(FM):
+    """Field-matrixed FM (Sun et al. 2021): ``e_f' M_fg e_g``, with a matrix for each two fields."""
+
+    def __init__(
+        self, sizes: Sequence[int], numeric: int, generator: Generator, *, dim: int = 32
+    ) -> None:
+        super().__init__(sizes, numeric, generator, dim=dim)
+        fields, table = self.embeddings.fields, self.embeddings.table
+        # M_fg = strength_fg I + matrix_fg / dim. It starts as FM, and Adam's steps, which are of
+        # one size for every entry, then change both parts at a like speed.
+        self.strengths = nn.Parameter(table.new_ones(fields, fields))
+        self.matrices = nn.Parameter(table.new_zeros(fields * dim, fields * dim))
+
+    def interact(self, embedded: Tensor) -> Tensor:
+        _, fields, dim = embedded.shape
+        identity = torch.eye(dim, device=embedded.device)
+        blocks = self.matrices.view(fields, dim, fields, dim) / dim
+        blocks = blocks + self.strengths[:, None, :, None] * identity[:, None]
+        blocks = blocks * torch.ones_like(self.strengths).triu(1)[:, None, :, None]
+        flat = embedded.flatten(1)
+        return (flat @ blocks.view_as(self.matrices) * flat).sum(1)
 
 
 class DeepFM(FM):
@@ -123,10 +155,148 @@ class DCNv2(nn.Module):
         return self.head(torch.cat([self.cross(x), self.deep(x)], 1))[:, 0]
 
 
+class IPNN(nn.Module):
+    """Inner-product network (Qu et al. 2016): a perceptron over embeddings and their products.
+
+    The settings are as for `DeepFM`.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        numeric: int,
+        generator: Generator,
+        *,
+        dim: int = 64,
+        hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        self.embeddings = FieldEmbeddings(sizes, numeric, dim, generator)
+        fields = self.embeddings.fields
+        widths = [fields * dim + fields * (fields - 1) // 2, *hidden]
+        self.deep = perceptron(widths, dropout, generator)
+        self.head = Dense(widths[-1], 1, generator)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        x = self.embeddings(codes, numbers)
+        first, second = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
+        products = (x @ x.mT).flatten(1).index_select(1, first * x.shape[1] + second)
+        return self.head(self.deep(torch.cat([x.flatten(1), products], 1)))[:, 0]
+
+
+class XDeepFM(nn.Module):
+    """xDeepFM (Lian et al. 2018): `LR`, a compressed interaction network, and a perceptron.
+
+    The network has `depth` layers of `maps` feature maps. The rest is as for `DeepFM`.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        numeric: int,
+        generator: Generator,
+        *,
+        dim: int = 32,
+        depth: int = 2,
+        maps: int = 16,
+        hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        self.linear = LR(sizes, numeric, generator)
+        self.embeddings = FieldEmbeddings(sizes, numeric, dim, generator)
+        widths = [self.embeddings.fields * dim, *hidden]
+        self.compressed = CompressedInteraction(self.embeddings.fields, maps, depth, generator)
+        self.deep = perceptron(widths, dropout, generator)
+        self.head = Dense(maps * depth + widths[-1], 1, generator)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        x = self.embeddings(codes, numbers)
+        features = torch.cat([self.compressed(x), self.deep(x.flatten(1))], 1)
+        return self.linear(codes, numbers) + self.head(features)[:, 0]
+
+
+class FiBiNet(nn.Module):
+    """FiBiNET (Huang et al. 2019): `LR`, and a perceptron over bilinear products ``e_f W_f * e_g``.
+
+    The products are taken of the embeddings, and again after squeeze-and-excitation has reweighted
+    the fields. The settings are as for `DeepFM`.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        numeric: int,
+        generator: Generator,
+        *,
+        dim: int = 16,
+        hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        self.linear = LR(sizes, numeric, generator)
+        self.embeddings = FieldEmbeddings(sizes, numeric, dim, generator)
+        fields = self.embeddings.fields
+        self.reweight = SqueezeExcitation(fields, generator)
+        self.bilinear = nn.Parameter(normal((2, fields, dim, dim), dim**-0.5, generator))
+        widths = [fields * (fields - 1) * dim, *hidden]
+        self.deep = perceptron(widths, dropout, generator)
+        self.head = Dense(widths[-1], 1, generator)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        x = self.embeddings(codes, numbers)
+        products = [
+            pair_products(torch.einsum("rfd,fde->rfe", each, matrices), each).flatten(1)
+            for each, matrices in zip((x, self.reweight(x)), self.bilinear, strict=True)
+        ]
+        return self.linear(codes, numbers) + self.head(self.deep(torch.cat(products, 1)))[:, 0]
+
+
+class AutoInt(nn.Module):
+    """AutoInt+ (Song et al. 2019): self-attention over the fields, beside a perceptron.
+
+    There are `depth` layers of `heads` heads, each ``dim / heads`` wide, rounded up. The rest is as
+    for `DeepFM`.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        numeric: int,
+        generator: Generator,
+        *,
+        dim: int = 32,
+        depth: int = 2,
+        heads: int = 2,
+        hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        self.embeddings = FieldEmbeddings(sizes, numeric, dim, generator)
+        fields, width = self.embeddings.fields, -(-dim // heads) * heads
+        self.attention = nn.Sequential(
+            *(Interacting(width if i else dim, width, heads, generator) for i in range(depth))
+        )
+        widths = [fields * dim, *hidden]
+        self.deep = perceptron(widths, dropout, generator)
+        self.head = Dense(fields * width + widths[-1], 1, generator)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        x = self.embeddings(codes, numbers)
+        features = torch.cat([self.attention(x).flatten(1), self.deep(x.flatten(1))], 1)
+        return self.head(features)[:, 0]
+
+
 BACKBONES: dict[str, Callable[..., nn.Module]] = {
     "lr": LR,
     "fm": FM,
     "fwfm": FwFM,
+    "fmfm": FmFM,
     "deepfm": DeepFM,
     "dcnv2": DCNv2,
+    "ipnn": IPNN,
+    "xdeepfm": XDeepFM,
+    "fibinet": FiBiNet,
+    "autoint": AutoInt,
 }

@@ -33,7 +33,7 @@ class CL4CTR:
     mask
         What a view hides: "random" entries, each "feature" whole, or each "dimension" whole.
     rate
-        The chance that a view hides each of those.
+        The probability that a view hides each of those.
     encoder
         "mlp", "cross", or "transformer" (three layers of one head, as in the paper).
     uniformity

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional
@@ -62,14 +63,22 @@ class FieldEmbeddings(nn.Module):
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Embed integer ``[rows, categorical]`` and float ``[rows, numeric]``.
 
-        Returns ``[rows, fields, dim]``, the categorical fields first.
+        Returns ``[rows, fields, dim]``, the categorical fields first. Any columns of `codes` after
+        the fields' own are `further_values`, and a field's vector is then the mean of its values'.
         """
-        if codes.shape[1:] != (len(self.sizes),) or numbers.shape != (len(codes), self.numeric):
+        if (
+            codes.dim() != 2
+            or codes.shape[1] < len(self.sizes)
+            or numbers.shape != (len(codes), self.numeric)
+        ):
             raise DataError(
                 f"Expected codes [rows, {len(self.sizes)}] and numbers [rows, {self.numeric}], "
                 f"but got {list(codes.shape)} and {list(numbers.shape)}."
             )
+        codes, further = codes[:, : len(self.sizes)], codes[:, len(self.sizes) :]
         embedded = self._vectors(self._places(codes).flatten()).view(*codes.shape, self.dim)
+        if further.numel():
+            embedded = self._pooled(embedded, further)
         if not self.numeric:
             return embedded
         numbers = numbers.to(self.table)[..., None]
@@ -84,7 +93,7 @@ class FieldEmbeddings(nn.Module):
         Returns the vectors, ``[values, dim]``, and how many rows hold each in each field,
         ``[categorical, values]``.
         """
-        values, which = self._places(codes).unique(return_inverse=True)
+        values, which = self._places(codes[:, : len(self.sizes)]).unique(return_inverse=True)
         counts = self.table.new_zeros(len(self.sizes), len(values))
         counts.scatter_add_(1, which.T, self.table.new_ones(()).expand(which.T.shape))
         return self._vectors(values), counts
@@ -110,6 +119,16 @@ class FieldEmbeddings(nn.Module):
         self.table = nn.Parameter(torch.cat(blocks), self.table.requires_grad)
         self.sizes = sizes
 
+    def _pooled(self, first: Tensor, further: Tensor) -> Tensor:
+        """Average each field's `first` vector with those of its `further` values."""
+        row, column = (further >= 0).nonzero(as_tuple=True)
+        packed, sizes = further[row, column], further.new_tensor(self.sizes)
+        code, field = packed // len(sizes), packed % len(sizes)
+        vectors = self._vectors(code + (sizes.cumsum(0) - sizes)[field])
+        cell, flat = row * len(sizes) + field, first.flatten(0, 1)
+        counts = 1 + torch.bincount(cell, minlength=len(flat))
+        return (flat.index_add(0, cell, vectors) / counts[:, None]).view_as(first)
+
     def _places(self, codes: Tensor) -> Tensor:
         """Return each code's row in the table; if unseen, its field, counted back from -1."""
         sizes = torch.tensor(self.sizes, dtype=torch.int64, device=codes.device)
@@ -129,8 +148,13 @@ class FieldEmbeddings(nn.Module):
         return self.table.index_select(0, places)
 
 
+def further_values(codes: np.ndarray, field: int, fields: int) -> np.ndarray:
+    """Pack a field's values after its first, so that each names its field. -1 is padding."""
+    return np.where(codes < 0, -1, codes * fields + field)
+
+
 def grow(module: nn.Module, sizes: Sequence[int], generator: Generator) -> None:
     """Make room for `sizes` in every `FieldEmbeddings` of `module`, which may be a user's own."""
-    for part in module.modules():
-        if isinstance(part, FieldEmbeddings) and len(part.sizes) == len(sizes):
-            part.grow(tuple(map(max, part.sizes, sizes)), generator)
+    for layer in module.modules():
+        if isinstance(layer, FieldEmbeddings) and len(layer.sizes) == len(sizes):
+            layer.grow(tuple(map(max, layer.sizes, sizes)), generator)

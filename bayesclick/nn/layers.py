@@ -20,7 +20,7 @@ def normal(shape: Sequence[int], scale: float, generator: Generator) -> Tensor:
 
 
 def keep_mask(shape: Sequence[int], rate: float, generator: Generator, like: Tensor) -> Tensor:
-    """Draw zeros with chance `rate` (to within 2**-16) and ones elsewhere, typed as `like`."""
+    """Draw zeros with probability `rate` (to within 2**-16) and ones elsewhere, typed as `like`."""
     # The generator is the cost of a mask, so each 64-bit word that it gives serves four entries.
     count = math.prod(shape)
     words = torch.empty(-(-count // 4), dtype=torch.int64, device=generator.device)
@@ -33,7 +33,7 @@ class Dense(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, generator: Generator) -> None:
         super().__init__()
-        self.weight = nn.Parameter(normal((outputs, inputs), inputs**-0.5, generator))
+        self.weight = nn.Parameter(normal((outputs, inputs), max(inputs, 1) ** -0.5, generator))
         self.bias = nn.Parameter(self.weight.new_zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -78,6 +78,57 @@ class CrossNetwork(nn.Module):
         for down, up in zip(self.down, self.up, strict=True):
             x = torch.addcmul(x, first, up(x @ down))
         return x
+
+
+def pair_products(left: Tensor, right: Tensor) -> Tensor:
+    """``left_f * right_g`` for each f < g: ``[rows, fields, dim]`` to ``[rows, pairs, dim]``."""
+    first, second = torch.triu_indices(left.shape[1], left.shape[1], 1, device=left.device)
+    return left.index_select(1, first) * right.index_select(1, second)
+
+
+class CompressedInteraction(nn.Module):
+    """xDeepFM's layers: ``x_h <- sum_ij W_hij x_i * e_j``, each map summed over its dimensions."""
+
+    def __init__(self, fields: int, maps: int, depth: int, generator: Generator) -> None:
+        super().__init__()
+        inputs = [fields * (maps if layer else fields) for layer in range(depth)]
+        self.weights = nn.ParameterList(normal((n, maps), n**-0.5, generator) for n in inputs)
+
+    def forward(self, embedded: Tensor) -> Tensor:
+        """Map ``[rows, fields, dim]`` to ``[rows, depth * maps]``."""
+        x = first = embedded.mT.contiguous()
+        pooled = []
+        for weight in self.weights:
+            x = (x[..., None] * first[..., None, :]).flatten(2) @ weight
+            pooled.append(x.sum(1))
+        return torch.cat(pooled, 1)
+
+
+class SqueezeExcitation(nn.Module):
+    """Scales each field by a weight that two ReLU layers compute from all the fields' means."""
+
+    def __init__(self, fields: int, generator: Generator) -> None:
+        super().__init__()
+        self.excite = perceptron([fields, max(fields // 3, 1), fields], 0.0, generator)
+
+    def forward(self, embedded: Tensor) -> Tensor:
+        return embedded * self.excite(embedded.mean(2))[..., None]
+
+
+class Interacting(nn.Module):
+    """AutoInt's layer: multi-head attention over the fields, a linear residual, and a ReLU."""
+
+    def __init__(self, inputs: int, outputs: int, heads: int, generator: Generator) -> None:
+        super().__init__()
+        self.heads = heads
+        self.weight = nn.Parameter(normal((inputs, 4 * outputs), inputs**-0.5, generator))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``[rows, fields, inputs]`` to ``[rows, fields, outputs]``."""
+        *parts, residual = (x @ self.weight).chunk(4, -1)
+        query, key, value = (y.unflatten(-1, (self.heads, -1)).transpose(1, 2) for y in parts)
+        attended = (query @ key.mT).softmax(-1) @ value
+        return (attended.transpose(1, 2).flatten(2) + residual).relu()
 
 
 class SelfAttention(nn.Module):

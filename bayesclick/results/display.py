@@ -27,13 +27,7 @@ def notes(fit: FitState) -> list[str]:
             f"NUTS has not mixed well (R-hat {nuts['r_hat']:.2f}, {nuts['divergences']} "
             "divergences). Raise warmup= and draws=."
         )
-    if any(isinstance(each, FittedNetwork) for each in fit.guide.components.values()):
-        notes.append("The backbone's weights are point estimates: no interval covers them.")
-    if any(isinstance(each, CrossFitted) for each in fit.guide.components.values()):
-        notes.append(
-            "The backbone's weights are point estimates. Each pair's interval includes their "
-            "error, as measured on held-out pairs."
-        )
+    notes += [note for each in fit.guide.components.values() for note in each.notes]
     if fit.model.of_pages and not propensities.separable(fit):
         notes.append(propensities.INSEPARABLE)
     return notes

@@ -1,4 +1,4 @@
-"""bc.CTR against a planted factorisation machine, whose click chances are known."""
+"""bc.CTR against a planted factorisation machine, whose click probabilities are known."""
 
 import numpy as np
 import pandas as pd
@@ -44,7 +44,7 @@ def regret(post):
 
 
 def network(post):
-    return post.state.guide.components["logit.backbone"]
+    return post.state.guide.components["logit.backbone"].network
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,9 @@ class Growing(nn.Module):
         return self.head(self.embeddings(codes, numbers).flatten(1))[:, 0]
 
 
-@pytest.mark.parametrize("backbone", ["fm", "FwFM", "deepfm", "DCN-V2"])
+@pytest.mark.parametrize(
+    "backbone", ["fm", "FwFM", "FmFM", "deepfm", "DCN-V2", "IPNN", "xDeepFM", "FiBiNet", "AutoInt"]
+)
 def test_each_backbone_finds_the_interactions(backbone):
     assert regret(fit(small(backbone), valid=VALID)) < 0.03
 
@@ -110,7 +112,7 @@ def test_early_stopping_keeps_the_best_state():
     post = fit(model, TRAIN[:600], valid=VALID)
     losses = network(post).losses
     assert 0 < losses.argmin() < len(losses) - 1 and losses[-1] > losses.min() + 0.05
-    assert -post.score(VALID)["log_likelihood"] == pytest.approx(losses.min(), abs=0.003)
+    assert -post.score(VALID)["log_likelihood"] == pytest.approx(losses.min(), abs=0.01)
 
 
 def test_all_chunks_of_valid_count():
@@ -126,11 +128,12 @@ def test_downsampled_negatives_are_corrected():
     assert regret(corrected) < 0.02 and naive.predict(TEST).mean() > TRUTH.mean() + 0.15
 
 
-def test_an_unseen_value_gets_the_mean_logit_of_the_known_ones(post):
+def test_an_unseen_value_gets_about_the_mean_logit_of_the_known_ones(post):
     rows = pd.DataFrame({"user": [*range(20), 99, 98], "item": "i3", "price": 9.0})
     chances = post.predict(rows)
     logits = np.log(chances / (1 - chances))
-    np.testing.assert_allclose(logits[20:], logits[:20].mean(), atol=1e-5)
+    np.testing.assert_allclose(logits[20:], logits[:20].mean(), atol=0.15)
+    assert logits[20] == pytest.approx(logits[21])
 
 
 def test_the_rows_that_stop_the_training_are_learned_too():
@@ -142,7 +145,7 @@ def test_the_rows_that_stop_the_training_are_learned_too():
 def test_a_missing_number_is_a_value_of_its_own():
     missing = np.arange(len(TRAIN)) % 5 == 0
     rows = TRAIN.assign(price=TRAIN.price.mask(missing), click=TRAIN.click | missing)
-    post = fit(bc.CTR("lr"), rows)
+    post = fit(bc.CTR("lr", fields=["user", "item", "price"]), rows)
     assert post.predict(TEST.assign(price=np.nan)).mean() > 0.9
     assert post.predict(TEST.assign(price=10.0)).mean() < 0.4
 
@@ -233,7 +236,8 @@ def test_an_own_module_is_seeded_saved_and_updated(own, tmp_path):
             results += [post.predict(TEST), loaded.predict(TEST)]
             assert torch.equal(torch.get_rng_state(), state)
     assert all(np.array_equal(results[0], other) for other in results)
-    assert regret(post) < 0.16 and not np.array_equal(fit(model, seed=1).predict(TEST), results[0])
+    weights = [next(network(x).module.parameters()) for x in (post, fit(model, seed=1))]
+    assert regret(post) < 0.16 and not torch.equal(*weights)
     with pytest.raises(bc.DataError, match="model=the_model"):
         bc.load(tmp_path / "own")
 
@@ -285,15 +289,15 @@ def test_a_click_log_is_read_row_by_row_and_left_as_it_was():
     assert {"query", "doc", "rank"} <= {*of_log.model.fields}
     assert not {"page", "click", "satisfied"} & {*of_log.model.fields}
     np.testing.assert_array_equal(of_log.predict(log), of_frame.predict(frame))
-    np.testing.assert_allclose(of_log.predict_interval(log)["mean"], of_log.predict(log), atol=0.01)
+    np.testing.assert_allclose(of_log.predict_interval(log)["mean"], of_log.predict(log), atol=0.04)
 
 
-def test_it_goes_to_arviz_and_is_displayed_as_point_estimates(post):
+def test_it_goes_to_arviz(post):
     pointwise = post.to_arviz(TEST[:200], draws=40).log_likelihood
     (pointwise,) = (x.to_numpy() for x in pointwise.data_vars.values())
     expected = post.score(TEST[:200])["log_likelihood"]
-    assert pointwise.mean() == pytest.approx(expected, abs=0.002)
-    assert "point estimates" in post._repr_html_() and "point estimates" in repr(post)
+    assert pointwise.mean() == pytest.approx(expected, abs=0.015)
+    assert pointwise.std((0, 1)).min() > 0.001
 
 
 @pytest.mark.parametrize("name", ["rank", "Query", "doc", "page", "bias", "count"])
@@ -337,7 +341,7 @@ def test_a_folder_is_streamed_in_order_and_a_fault_names_its_row(post, tmp_path,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"backbone": "xdeepfm"}, "fwfm"),
+        ({"backbone": "xgboost"}, "fwfm"),
         ({"options": {"dims": 8}}, "no option 'dims'. It has 'dim'"),
         ({"backbone": "lr", "options": {"dim": 8}}, "It has none"),
         ({"backbone": Plain, "options": {"dim": 8}}, "unexpected keyword argument 'dim'"),

@@ -1,4 +1,8 @@
-"""Adam for one weight tensor, which remembers the rows that it was trained on before."""
+"""Adam (Kingma and Ba 2015) for one weight tensor, with elastic weight consolidation.
+
+After earlier rows, the loss gains `(penalty + F) (w - w_old)^2 / (2 rows)`, where F is their
+diagonal Fisher information (Kirkpatrick et al. 2017). Adam's second moment estimates F for free.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -1,6 +1,6 @@
 """Block coordinate ascent between the Gaussian variables and the components.
 
-In a local predictor a component f is part of the pairs' prior mean. With the totals integrated
+In a local predictor a component f is component of the pairs' prior mean. With the totals integrated
 out, a pair whose site has the precision d and the mode y asks f to minimise
 
     (f + rest of the prior mean - y)^2 / (2 (1 / d + 1 / tau)),
@@ -21,12 +21,11 @@ from bayesclick.inference.optim.elbo import ELBO, Parameters
 from bayesclick.inference.optim.step import Optimum, maximise
 from bayesclick.inference.options import FitOptions
 from bayesclick.inference.primitives import compose, link, run
-from bayesclick.inference.program.component import Component, Examples, Loss, Target
-from bayesclick.inference.terms import LinearPredictor, Term
+from bayesclick.inference.program.component import Component, Examples, RowTarget, Target
+from bayesclick.inference.terms import BIAS, LinearPredictor, Term
 
 _MOST_TURNS = 25
 _CONVERGED = 0.03  # a component's typical change, in units of its targets' noise
-_HELD_OUT_ONE_IN = 10
 _ROUGH = 5  # the tolerance is this much looser while the components are still moving
 
 
@@ -87,9 +86,9 @@ def _fit_to_sites(
     rng: np.random.Generator,
     first: bool,
 ) -> tuple[ELBO, Parameters, float]:
-    """Fit a part to what each pair's evidence asks of its prior mean."""
+    """Fit a component to what each pair's site asks of its prior mean."""
     variables, table = elbo.variables, predictor.table(term)
-    k, rows, part = (
+    k, rows, component = (
         variables.local_predictors.index(predictor),
         variables.pairs.rows,
         variables.components[table],
@@ -97,24 +96,24 @@ def _fit_to_sites(
     local_block = variables.local_blocks(parameters.local_precision, parameters.precisions)[k]
     totals, shared = variables.split(parameters.mean)
     weight = (local_block.evidence * local_block.shrinkage).clip(1e-9)
-    before = part.at(rows)[0]
-    target = before + local_block.pull(totals[k] - variables.centre(k, shared)) / weight
+    before = component.at(rows)[0]
+    values = before + local_block.pull(totals[k] - variables.centre(k, shared)) / weight
     wanted, weights = (
-        torch.tensor(x, dtype=torch.float32, device=options.device) for x in (target, weight)
+        torch.tensor(x, dtype=torch.float32, device=options.device) for x in (values, weight)
     )
 
-    def loss(which: np.ndarray, values: Tensor) -> Tensor:
-        return (weights[which] * (values - wanted[which]).square()).mean() / 2
+    def loss(which: np.ndarray, outputs: Tensor) -> Tensor:
+        return (weights[which] * (outputs - wanted[which]).square()).mean() / 2
 
-    held_out = np.zeros(len(rows), bool)  # a part that needs some deals its own folds
-    lesson = Target(
-        Examples(rows, loss), held_out, rng, options.device, options.callback, target, weight, first
+    held_out = np.zeros(len(rows), bool)  # a component that needs held-out pairs makes its own folds
+    target = Target(
+        Examples(rows, loss), held_out, rng, options.device, options.callback, values, weight, first
     )
-    part = part.fit(lesson)
-    change, point = part.at(rows)[0] - before, parameters.mean.copy()
-    variables.split(point)[0][k] += local_block.shrinkage * change
+    component = component.fit(target)
+    change, mean = component.at(rows)[0] - before, parameters.mean.copy()
+    variables.split(mean)[0][k] += local_block.shrinkage * change
     moved = float(np.mean(weight * change**2) ** 0.5)
-    return _with_component(elbo, table, part), replace(parameters, mean=point), moved
+    return _with_component(elbo, table, component), replace(parameters, mean=mean), moved
 
 
 def _fit_to_rows(
@@ -126,33 +125,8 @@ def _fit_to_rows(
     options: FitOptions,
     rng: np.random.Generator,
 ) -> ELBO:
-    """Fit a part through the program's own likelihood, with every weight at its mean."""
-    variables, model = elbo.variables, elbo.likelihood.model
-    shared = torch.tensor(
-        variables.split(parameters.mean)[1], dtype=torch.float32, device=options.device
-    )
-
-    def loss_on(rows: EncodedLog) -> Loss:
-        tables = {
-            h.name: variables.weights.tables(h, h.direct_terms, rows, shared)
-            for h in variables.predictors
-        }
-
-        def loss(which: np.ndarray, values: Tensor) -> Tensor:
-            def answer(asked: LinearPredictor, pages: Pages) -> Tensor:
-                added = values[:, None] if asked.name == predictor.name else 0
-                return compose(tables[asked.name], pages, lambda x: link(asked, x + added))  # type: ignore[return-value]
-
-            sites = run(model, Pages(rows, which, device=options.device), answer).values()
-            return -torch.stack([s.distribution.log_prob(s.value).mean() for s in sites]).sum()
-
-        return loss
-
-    held_out: Examples | np.ndarray = rng.permutation(len(rows)) < len(rows) // _HELD_OUT_ONE_IN
-    if options.valid is not None:
-        valid = model.usable(options.valid)[0]
-        held_out = Examples(valid, loss_on(valid))
-    lesson = Target(Examples(rows, loss_on(rows)), held_out, rng, options.device, options.callback)
-    return _with_component(
-        elbo, predictor.table(term), variables.components[predictor.table(term)].fit(lesson)
-    )
+    """Fit a component to the clicks themselves, with the bias at its mean."""
+    variables, table = elbo.variables, predictor.table(term)
+    (bias,) = variables.split(parameters.mean)[1][variables.weights.members(predictor.table(BIAS))]
+    target = RowTarget(rows, options.valid, float(bias), rng, options.device, options.callback)
+    return _with_component(elbo, table, variables.components[table].fit(target))

@@ -1,4 +1,12 @@
-"""Factors: a Gaussian vector for each query and each document, whose product adds to a score."""
+"""Factors: a Gaussian vector for each query and each document, whose product is a term.
+
+Given targets y_qd with weights w_qd, mean-field variational Bayes (Lim and Teh 2007) alternates
+
+    S_q = (diag(tau) + sum_d w_qd E[v_d v_d'])^-1,    E[u_q] = S_q sum_d w_qd y_qd E[v_d]
+
+with the same step for the documents. Each dimension's prior precision tau follows MacKay's (1992)
+fixed point, which switches off the dimensions that the data do not need.
+"""
 
 from dataclasses import dataclass
 
@@ -14,9 +22,9 @@ from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 from bayesclick.inference.program.component import Component, ComponentTerm, Target
 
 _START_SCALE = 0.5
-_FIRST_WIDTH = 4  # dimensions tried at first; doubling them costs only as the data repay it
+_FIRST_WIDTH = 4  # dimensions tried at first; they double while new ones prove useful
 _FREE_SWEEPS = 4  # before the priors are learned, which would switch off factors still growing
-_MOST_SWEEPS, _SETTLED = 40, 0.003
+_MOST_SWEEPS, _CONVERGED = 40, 0.003
 _SWITCHED_OFF = 1e-3  # a dimension's share of the signal, in units of the noise
 _BLOCK = 65_536
 
@@ -75,20 +83,20 @@ class Vectors:
     def restarted(self, count: int, rank: int, rng: np.random.Generator) -> "Vectors":
         """With new ids at zero, and new dimensions at random: no step would leave that saddle."""
         mean = rng.normal(0, _START_SCALE, (count, rank))
-        known, live = self.mean.shape
-        mean[:, :live] = np.pad(self.mean, ((0, count - known), (0, 0)))
-        precision = np.r_[self.precision, np.full(rank - live, _START_SCALE**-2)]
+        known, active = self.mean.shape
+        mean[:, :active] = np.pad(self.mean, ((0, count - known), (0, 0)))
+        precision = np.r_[self.precision, np.full(rank - active, _START_SCALE**-2)]
         return Vectors(mean, np.zeros((count, rank, rank)), precision)
 
     def given(
-        self, other: "Vectors", weight: sparse.sparray, pull: sparse.sparray, learn: bool
+        self, other: "Vectors", weight: sparse.sparray, weighted_targets: sparse.sparray, learn: bool
     ) -> "Vectors":
-        """The natural-gradient step of this side, which is exact with `other` held still."""
+        """The natural-gradient step of this side, which is exact with `other` held fixed."""
         rank = len(self.precision)
         second = other.covariance + other.mean[:, :, None] * other.mean[:, None]
-        evidence = (weight @ second.reshape(len(second), -1)).reshape(-1, rank, rank)
-        covariance = _inverse(evidence + np.diag(self.precision))
-        mean, precision = np.einsum("nij,nj->ni", covariance, pull @ other.mean), self.precision
+        information = (weight @ second.reshape(len(second), -1)).reshape(-1, rank, rank)
+        covariance = _inverse(information + np.diag(self.precision))
+        mean, precision = np.einsum("nij,nj->ni", covariance, weighted_targets @ other.mean), self.precision
         if learn:  # MacKay's fixed point
             determined = (1 - precision * np.einsum("nii->ni", covariance)).sum(0)
             precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * HYPER_RATE)
@@ -96,17 +104,17 @@ class Vectors:
 
 
 def _inverse(matrices: np.ndarray) -> np.ndarray:
-    """Of many small positive definite matrices, by sweeps: LAPACK would be called once for each."""
+    """Of many small positive definite matrices, by the sweep operator over all at once."""
     if matrices.shape[-1] > 4:
         return torch.linalg.inv(torch.from_numpy(matrices)).numpy()
-    options = np.ascontiguousarray(matrices.transpose(1, 2, 0))
-    for k in range(len(options)):
-        pivot = 1 / options[k, k]
-        column = options[:, k] * pivot
-        options -= column[:, None] * options[k]
-        options[:, k] = options[k] = column
-        options[k, k] = -pivot
-    return np.ascontiguousarray(-options.transpose(2, 0, 1))
+    swept = np.ascontiguousarray(matrices.transpose(1, 2, 0))
+    for k in range(len(swept)):
+        pivot = 1 / swept[k, k]
+        column = swept[:, k] * pivot
+        swept -= column[:, None] * swept[k]
+        swept[:, k] = swept[k] = column
+        swept[k, k] = -pivot
+    return np.ascontiguousarray(-swept.transpose(2, 0, 1))
 
 
 @dataclass(frozen=True)
@@ -130,36 +138,36 @@ class FactorTables(Component):
         result[1] = (result[1] - result[0] ** 2).clip(0)
         return result
 
-    def fit(self, lesson: Target) -> "FactorTables":
-        assert lesson.weight is not None and lesson.target is not None
-        keys = lesson.examples.rows.keys
+    def fit(self, target: Target) -> "FactorTables":
+        assert target.weight is not None and target.values is not None
+        keys = target.examples.rows.keys
         cells = queries_of(keys), docs_of(keys)
-        weight = sparse.csr_array((lesson.weight, cells))
-        pull = sparse.csr_array((lesson.weight * lesson.target, cells))
+        weight = sparse.csr_array((target.weight, cells))
+        weighted_targets = sparse.csr_array((target.weight * target.values, cells))
         query, doc = self.query, self.doc
         # Dropped dimensions start afresh on each chunk, and again while more turn out to be of use:
         # a weak one may show only when the strong ones are no longer taken for noise.
-        fresh = lesson.first or (self.growing and len(doc.precision) < self.rank)
+        fresh = target.first or (self.growing and len(doc.precision) < self.rank)
         if fresh:
             width = min(self.rank, max(_FIRST_WIDTH, 2 * len(doc.precision)))
-            query = query.restarted(weight.shape[0], width, lesson.rng)
-            doc = doc.restarted(weight.shape[1], width, lesson.rng)
+            query = query.restarted(weight.shape[0], width, target.rng)
+            doc = doc.restarted(weight.shape[1], width, target.rng)
         before = np.zeros(0)
         for sweep in range(_MOST_SWEEPS if len(doc.precision) else 0):
             learn = sweep >= _FREE_SWEEPS or not fresh
-            query = query.given(doc, weight, pull, learn)
-            doc = doc.given(query, weight.T, pull.T, learn)
+            query = query.given(doc, weight, weighted_targets, learn)
+            doc = doc.given(query, weight.T, weighted_targets.T, learn)
             signal = (query.mean**2 * (weight @ doc.mean**2)).sum(0) / len(keys)
             if not learn:
                 continue
-            live = np.flatnonzero(signal > _SWITCHED_OFF)
-            if len(live) < len(signal):
-                query, doc = query.only(live), doc.only(live)
-            if not len(live) or (
-                len(before) == len(live) and np.allclose(before, signal[live], _SETTLED)
+            active = np.flatnonzero(signal > _SWITCHED_OFF)
+            if len(active) < len(signal):
+                query, doc = query.only(active), doc.only(active)
+            if not len(active) or (
+                len(before) == len(active) and np.allclose(before, signal[active], _CONVERGED)
             ):
                 break
-            before = signal[live]
+            before = signal[active]
         return FactorTables(self.rank, query, doc, len(doc.precision) > len(self.doc.precision))
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -1,7 +1,11 @@
-"""Weighing earlier rates again, once factors explain what was taken for their noise.
+"""Reweighting earlier rates, once factors explain what was taken for their noise.
 
-Under Gaussian noise the stored evidence is a sum of squared errors over the noise's variance. So it
-gives that sum at any later means, and can be restated exactly for any other noise.
+Under Gaussian noise, n earlier rows with the expected squared error E have the log-likelihood
+
+    -E / (2 sd^2) - n log sd.
+
+Their Gaussian site is that quadratic at the old sd. So it gives E at any later means, and can be
+restated exactly for any other sd, with no need of the rows.
 """
 
 from dataclasses import replace
@@ -38,19 +42,19 @@ class EarlierRates:
         )
         self.log_sd = parameters.mean[self.place]
         self.count = old.local_precision.sum() * np.exp(2 * self.log_sd)
-        # The likelihood's slope in the log noise is the scaled squared errors, less their count.
+        # The likelihood's gradient in the log noise is the scaled squared errors, less their count.
         errors, self.precision_mean[self.place] = self.precision_mean[self.place] + self.count, 0
-        alone = replace(
+        earlier_only = replace(
             parameters, local_precision=old.local_precision, shared_precision=elbo.old_diagonal
         )
-        self.constant = errors - self._errors(variables, alone)
+        self.constant = errors - self._errors(variables, earlier_only)
 
     @classmethod
     def of(cls, elbo: ELBO, parameters: Parameters) -> "EarlierRates | None":
-        """None unless this is an update of rates with parts."""
-        model, parts = elbo.likelihood.model, elbo.variables.components
+        """None unless this is an update of rates with components."""
+        model, components = elbo.likelihood.model, elbo.variables.components
         rates = isinstance(model, Noisy) and model.gaussian
-        return cls(elbo, parameters) if rates and parts and elbo.has_old_sites else None
+        return cls(elbo, parameters) if rates and components and elbo.has_old_sites else None
 
     def _errors(self, variables: Variables, parameters: Parameters) -> float:
         """The expected squared errors in units of the first noise, up to a constant."""
@@ -69,28 +73,28 @@ class EarlierRates:
         log_sd, old = parameters.mean[self.place], self.curvature
         weight = np.exp(2 * (self.log_sd - log_sd))
         errors = weight * max(self.constant + self._errors(variables, parameters), 0)
-        slope, bend = weight * self.precision_mean, errors + self.count
-        slope[self.place] = errors - self.count + bend * log_sd
-        shared = weight * old.shared + sparse.diags_array(bend * self.is_noise, format="csr")
+        precision_mean, noise_precision = weight * self.precision_mean, errors + self.count
+        precision_mean[self.place] = errors - self.count + noise_precision * log_sd
+        shared = weight * old.shared + sparse.diags_array(noise_precision * self.is_noise, format="csr")
         return GaussianSites(
-            slope,
+            precision_mean,
             Curvature(
                 weight * old.local_precision, tuple(weight * x for x in old.cross_precision), shared
             ),
         )
 
-    def reweighed(self, elbo: ELBO, parameters: Parameters) -> tuple[ELBO, Parameters]:
-        """With the earlier chunks weighed by this parameters's noise."""
+    def reweighted(self, elbo: ELBO, parameters: Parameters) -> tuple[ELBO, Parameters]:
+        """With the earlier chunks weighted by the noise in `parameters`."""
         old = self._restated(elbo.variables, parameters)
-        own = (
+        local_precision = (
             parameters.local_precision
             + old.curvature.local_precision
             - elbo.old.curvature.local_precision
         )
-        return replace(elbo, old=old), replace(parameters, local_precision=own)
+        return replace(elbo, old=old), replace(parameters, local_precision=local_precision)
 
     def credited(self, elbo: ELBO, optimum: Optimum) -> Optimum:
-        """With the change in the earlier evidence counted as the chunk's, so that it is stored."""
+        """With the change in the earlier site counted as the chunk's, so that it is stored."""
         now, then = self._restated(elbo.variables, optimum.parameters), self.stored.curvature
         change = now.curvature + Curvature(
             -then.local_precision, tuple(-x for x in then.cross_precision), -then.shared
@@ -110,6 +114,6 @@ def maximise_with_noise(
     """`alternate` from a least-squares start, with the earlier rates reweighted after each turn."""
     near, rates = least_squares_start(elbo, start, rows), EarlierRates.of(elbo, start)
     warm = near is not None and bool(elbo.variables.components)
-    reweigh = rates.reweighed if rates else None
-    optimum, elbo = alternate(elbo, near or start, rows, options, rng, warm, reweigh)
+    reweight = rates.reweighted if rates else None
+    optimum, elbo = alternate(elbo, near or start, rows, options, rng, warm, reweight)
     return rates.credited(elbo, optimum) if rates else optimum, elbo

@@ -1,7 +1,12 @@
-"""Where the loop starts when a score is seen through Gaussian noise of unknown size.
+"""A starting point for a linear predictor that is seen through Gaussian noise of unknown size.
 
-The noise and the prior scales trade off, and from a blind start the loop spends tens of passes on
-them. For sums of tables, a few rounds of least squares come close at the cost of about two.
+The noise and the prior scales trade off, so from the prior the optimiser spends tens of passes on
+them. Backfitting (Hastie and Tibshirani 1990) comes close at the cost of about two. Each table in
+turn takes
+
+    weight_v = (sum of v's residuals) / (count_v + tau * noise),
+
+with its precision tau and the noise's variance from MacKay's (1992) fixed point.
 """
 
 from dataclasses import dataclass, replace
@@ -23,14 +28,14 @@ _LONG_TABLE = 64  # values, beyond which a table is eliminated instead of being 
 
 @runtime_checkable
 class Noisy(Protocol):
-    """A program of one local head, and the head `LOG_NOISE`."""
+    """A program of one local linear predictor, and the predictor `LOG_NOISE`."""
 
     @property
     def gaussian(self) -> bool:
-        """Whether the noisy score is the outcome. If not, scores are in units of the noise."""
+        """Whether the noisy predictor is the outcome. If not, it is in units of the noise."""
 
-    def noisy_scores(self, rows: EncodedLog) -> np.ndarray | None:
-        """Each row's score plus its noise, as the outcome shows it; None if it does not."""
+    def noisy_targets(self, rows: EncodedLog) -> np.ndarray | None:
+        """Each row's predictor plus its noise, as the outcome shows it; None if it does not."""
 
 
 @dataclass
@@ -79,7 +84,7 @@ def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) ->
     model, variables = elbo.likelihood.model, elbo.variables
     if not isinstance(model, Noisy) or elbo.has_old_sites:
         return None
-    if (scores := model.noisy_scores(rows)) is None:
+    if (targets := model.noisy_targets(rows)) is None:
         return None
     (predictor,), weights, precisions = (
         variables.local_predictors,
@@ -89,7 +94,7 @@ def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) ->
     long = [QUERY, *(t for t in predictor.direct_terms if len(t.levels(rows)) > _LONG_TABLE)]
     short = [term for term in (BIAS, *predictor.direct_terms) if term not in long]
     numbers = np.concatenate([weights.members(predictor.table(term)) for term in short])
-    whole = weights.design(predictor, short, rows, rows.column, len(scores))
+    whole = weights.design(predictor, short, rows, rows.column, len(targets))
     design = whole[:, numbers]
 
     def table_of(term: Term) -> _Table:
@@ -98,7 +103,7 @@ def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) ->
 
     tables, shared = [table_of(term) for term in long], weights.prior_mean.copy()
     gram, noise = (design.T @ design).toarray(), 0.5
-    residual = scores - whole @ shared
+    residual = targets - whole @ shared
     for table in tables * _ROUNDS:
         residual += table.mean.take(table.codes)
         totals = np.bincount(table.codes, residual)
@@ -112,12 +117,12 @@ def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) ->
         determined = np.zeros(len(weights))
         determined[numbers] = 1 - prior * inverse.diagonal()
         for name in {predictor.table(term) for term in short} & {*elbo.learned}:
-            own = weights.members(name)
-            squares = np.square(shared - weights.prior_mean)[own].sum()
-            precisions[name] = _precision(determined[own].sum(), squares)
+            members = weights.members(name)
+            squares = np.square(shared - weights.prior_mean)[members].sum()
+            precisions[name] = _precision(determined[members].sum(), squares)
         others = determined.sum() + sum(t.determined for t in tables if t is not table)
         squares = np.square(residual).sum()
-        noise = table.fit(totals - table.sums @ step, squares, len(scores) - others, noise)
+        noise = table.fit(totals - table.sums @ step, squares, len(targets) - others, noise)
         residual -= table.mean.take(table.codes)
         precisions[table.name] = table.precision
 
@@ -132,16 +137,16 @@ def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) ->
     log_noise = weights.members(f"{LOG_NOISE}.{BIAS.name}")
     shared[log_noise] = log_sd
 
-    pair = rows.columns["pair"]  # no pair came before these, so they are the unknowns' own
-    own = np.bincount(pair) / noise
+    pair = rows.columns["pair"]  # in a first chunk, these are also the variables' pairs
+    local_precision = np.bincount(pair) / noise
     totals = variables.centre(0, shared) + by_query.take(rows.by_pair[QUERY.name])
-    totals += np.bincount(pair, residual) / noise / (own + cell_precision)
+    totals += np.bincount(pair, residual) / noise / (local_precision + cell_precision)
     diagonal = elbo.likelihood.exposure()[1] / noise
-    diagonal[log_noise] = 2 * len(scores)
+    diagonal[log_noise] = 2 * len(targets)
     return replace(
         parameters,
         mean=np.r_[totals, shared],
-        local_precision=own[None],
+        local_precision=local_precision[None],
         shared_precision=diagonal,
         precisions=precisions,
     )

@@ -1,4 +1,4 @@
-"""A deterministic torch module as a term of a score. Its weights are point estimates."""
+"""A torch module as a term of a linear predictor: its vocabularies, its training and its state."""
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
@@ -12,12 +12,14 @@ from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import DataError
 from bayesclick.inference.components.trainer import State, Trainer, TrainingConfig, TrainingData
 from bayesclick.inference.program.component import Component, ComponentTerm, Examples, Target, under
+from bayesclick.inference.program.fields import global_codes
 from bayesclick.nn import grow, own
+from bayesclick.nn.embeddings import further_values
 
 _PREDICT_ROWS = 1024, 16_384  # the fewest at once, which fit the cache, and the most
 _HIDDEN = 0.02  # the share of an own module's codes hidden in training, so that it learns "unseen"
-_PROBES = 4096  # held-out pairs, at most, from which the spreads are found
-_GRACE = 100  # batches before training may stop: interactions start near a saddle
+_PROBES = 4096  # the most held-out pairs from which `spreads` is estimated
+_LEAST_BATCHES = 100  # batches before training may stop: interactions start near a saddle
 _CPU = torch.device("cpu")
 
 
@@ -26,15 +28,15 @@ class Network(ComponentTerm):
     """A module's output for some feature columns."""
 
     fields: tuple[str, ...] = ()
-    recipe: TrainingConfig | None = field(default=None, compare=False)
+    config: TrainingConfig | None = field(default=None, compare=False)
 
     @property
     def reads(self) -> tuple[str, ...]:
         return self.fields
 
     def part(self, arrays: dict[str, np.ndarray]) -> "FittedNetwork":
-        assert self.recipe is not None
-        network = FittedNetwork(self.fields, self.recipe)
+        assert self.config is not None
+        network = FittedNetwork(self.fields, self.config)
         if not arrays:
             return network
         codes, state, curvature = (under(k, arrays) for k in ("codes", "state", "curvature"))
@@ -61,10 +63,11 @@ class FittedNetwork(Component):
     Attributes
     ----------
     codes
-        For each categorical field, the module's code for each lasting one; -1 for a value that was
+        For each categorical field, the module's code for each global code; -1 for a value that was
         in no row it trained on.
     curvature
-        What the rows so far have left, as `Trainer` takes it. Pairs need none, being all kept.
+        What the rows so far have left, as `Trainer` takes it. Empty for a network of pairs,
+        which is always trained on all of them.
     spreads
         For pairs: the variance that each categorical field adds when its value is unseen.
     losses
@@ -72,7 +75,7 @@ class FittedNetwork(Component):
     """
 
     fields: tuple[str, ...]
-    recipe: TrainingConfig
+    config: TrainingConfig
     module: nn.Module | None = None
     codes: dict[str, np.ndarray] = field(default_factory=dict)
     curvature: State = field(default_factory=dict)
@@ -81,37 +84,45 @@ class FittedNetwork(Component):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(int(x.max(initial=-1)) + 1 + self.recipe.own for x in self.codes.values())
+        return tuple(int(x.max(initial=-1)) + 1 + self.config.own for x in self.codes.values())
 
     @property
     def unseen(self) -> int:
-        return own.UNSEEN if self.recipe.own else -1
+        return own.UNSEEN if self.config.own else -1
 
     def randomness(self, seed: int, device: torch.device = _CPU) -> AbstractContextManager[None]:
-        return own.seeded(seed, device) if self.recipe.own else nullcontext()
+        return own.seeded(seed, device) if self.config.own else nullcontext()
 
     def built(self, generator: Generator) -> nn.Module:
         """An untrained module for the present vocabularies."""
-        module = self.recipe.build(self.sizes, len(self.fields) - len(self.codes), generator)
+        module = self.config.build(self.sizes, len(self.fields) - len(self.codes), generator)
         if not isinstance(module, nn.Module):
             raise DataError(f"A backbone must be a torch module, not {type(module).__name__}.")
         grow(module, self.sizes, generator)
         return module.cpu()
 
+    def private_module(self) -> nn.Module:
+        """A copy that shares the weights, so that hooks on it reach no other thread."""
+        assert self.module is not None
+        return copy.deepcopy(self.module, {id(x): x for x in self.module.parameters()})
+
     def inputs(self, rows: EncodedLog) -> tuple[Tensor, Tensor]:
         """[row, field] codes and [row, field] numbers, as the module takes them."""
         count, numeric = rows.starts[-1], [name for name in self.fields if name not in self.codes]
         codes = np.empty((count, len(self.codes)), np.int64)
+        further = []
         for i, (name, known) in enumerate(self.codes.items()):
-            global_codes = rows.levels[name]
-            by_level = np.where(
-                global_codes < len(known), known.take(global_codes, mode="clip"), -1
-            )
-            codes[:, i] = (by_level + self.recipe.own).take(rows.column(name))
+            values = global_codes(name, rows)
+            values = np.append(known, -1)[values.clip(max=len(known))]
+            values = -np.sort(-values, axis=1)  # a row is unseen only if all its values are
+            codes[:, i] = values[:, 0] + self.config.own
+            if values.shape[1] > 1 and not self.config.own:
+                further.append(further_values(values[:, 1:], i, len(self.codes)))
+        codes = np.hstack([codes, *further]) if further else codes
         numbers = np.empty((count, len(numeric)), np.float32)
         for i, name in enumerate(numeric):
             numbers[:, i] = (
-                np.nan_to_num(rows.column(name)) if self.recipe.own else rows.column(name)
+                np.nan_to_num(rows.column(name)) if self.config.own else rows.column(name)
             )
         return torch.from_numpy(codes), torch.from_numpy(numbers)
 
@@ -128,36 +139,40 @@ class FittedNetwork(Component):
     def discounted(self, discount: float) -> "FittedNetwork":
         return replace(self, curvature={name: discount * x for name, x in self.curvature.items()})
 
-    def fit(self, lesson: Target) -> "FittedNetwork":
-        train, check = _split(lesson)
-        seed = int(lesson.rng.integers(2**62))
-        generator = Generator(lesson.device).manual_seed(seed)
-        with self.randomness(seed, lesson.device):
-            network, descent = self._started(lesson, train, check, generator)
-            grace = 0 if self.module is not None and lesson.target is not None else _GRACE
-            module, losses, schedule = descent.run(lesson.rng, lesson.callback, grace)
-            if lesson.target is not None:
+    def fit(self, target: Target) -> "FittedNetwork":
+        train, check = _split(target)
+        seed = int(target.rng.integers(2**62))
+        generator = Generator(target.device).manual_seed(seed)
+        with self.randomness(seed, target.device):
+            network, trainer = self._started(target, train, check, generator)
+            least_batches = (
+                0 if self.module is not None and target.values is not None else _LEAST_BATCHES
+            )
+            module, losses, schedule = trainer.run(
+                target.rng, target.callback, least_batches, target.enough
+            )
+            if target.values is not None:
                 network = replace(network, module=module.cpu(), losses=np.array(losses))
-                return replace(network, spreads=network._spreads(lesson.examples.rows, check))
-            if schedule and len(train) < len(lesson.examples.rows):
-                # The held-out rows have said when to stop. No later update could learn from them.
-                del network, descent, module  # before as much memory is taken again
-                network, descent = self._started(lesson, np.r_[train, check], check, generator)
-                module = descent.follow(schedule, lesson.rng, lesson.callback)
+                return replace(network, spreads=network._spreads(target.examples.rows, check))
+            if schedule and len(train) < len(target.examples.rows) and min(losses) >= target.enough:
+                # Train again on all rows, since no later update could learn from the held-out ones.
+                del network, trainer, module  # frees their memory for the second training
+                network, trainer = self._started(target, np.r_[train, check], check, generator)
+                module = trainer.follow(schedule, target.rng, target.callback)
         return replace(
-            network, module=module.cpu(), losses=np.array(losses), curvature=descent.curvature()
+            network, module=module.cpu(), losses=np.array(losses), curvature=trainer.curvature()
         )
 
     def _started(
-        self, lesson: Target, train: np.ndarray, check: np.ndarray, generator: Generator
+        self, target: Target, train: np.ndarray, check: np.ndarray, generator: Generator
     ) -> tuple["FittedNetwork", Trainer]:
-        network = self._reaching(lesson.examples.rows, train, generator)
+        network = self._reaching(target.examples.rows, train, generator)
         assert network.module is not None
         return network, Trainer(
-            self.recipe,
-            network.module.to(lesson.device),
-            network._course(lesson, train, check, generator),
-            {name: x.to(lesson.device) for name, x in network.curvature.items()},
+            self.config,
+            network.module.to(target.device),
+            network._training_data(target, train, check, generator),
+            {name: x.to(target.device) for name, x in network.curvature.items()},
             generator,
         )
 
@@ -175,9 +190,9 @@ class FittedNetwork(Component):
     def _reaching(
         self, rows: EncodedLog, train: np.ndarray, generator: Generator
     ) -> "FittedNetwork":
-        """With a module of its own to train, which has room for the training rows' values."""
+        """With a fresh copy of the module, whose tables hold the training rows' values."""
         codes = {
-            name: _extended(self.codes.get(name), rows.levels[name], rows.column(name, train))
+            name: _extended(self.codes.get(name), global_codes(name, rows)[train])
             for name in self.fields
             if name in rows.levels
         }
@@ -188,7 +203,7 @@ class FittedNetwork(Component):
         learned = copy.deepcopy(self.module)
         grow(learned, grown.sizes, generator)
         own.carry_over(learned, module, self.sizes, grown.sizes)
-        if self.recipe.own:
+        if self.config.own:
             probe = [x[: _PREDICT_ROWS[0]] for x in self.inputs(rows)]
             before, after = (self._outputs(m.eval(), *probe) for m in (self.module, module))
             if not torch.allclose(before, after, atol=1e-4):
@@ -203,31 +218,31 @@ class FittedNetwork(Component):
         }
         return replace(grown, module=module, curvature=curvature)
 
-    def _course(
-        self, lesson: Target, train: np.ndarray, check: np.ndarray, generator: Generator
+    def _training_data(
+        self, target: Target, train: np.ndarray, check: np.ndarray, generator: Generator
     ) -> TrainingData:
-        codes, numbers = (x.to(lesson.device) for x in self.inputs(lesson.examples.rows))
-        if isinstance(lesson.held_out, Examples):
-            held_out = [x.to(lesson.device) for x in self.inputs(lesson.held_out.rows)]
-            loss = lesson.held_out.loss
+        codes, numbers = (x.to(target.device) for x in self.inputs(target.examples.rows))
+        if isinstance(target.held_out, Examples):
+            held_out = [x.to(target.device) for x in self.inputs(target.held_out.rows)]
+            loss = target.held_out.loss
         else:
-            held_out, loss = [codes[check], numbers[check]], lesson.examples.loss
+            held_out, loss = [codes[check], numbers[check]], target.examples.loss
 
         def inputs(which: np.ndarray) -> tuple[Tensor, Tensor]:
-            index = torch.as_tensor(which, device=lesson.device)
+            index = torch.as_tensor(which, device=target.device)
             chosen = codes.index_select(0, index)
-            if self.recipe.own:
-                lots = torch.rand(chosen.shape, generator=generator, device=lesson.device)
+            if self.config.own:
+                lots = torch.rand(chosen.shape, generator=generator, device=target.device)
                 chosen.masked_fill_(lots < _HIDDEN, own.UNSEEN)
             return chosen, numbers.index_select(0, index)
 
         def held_out_loss(module: nn.Module) -> float:
             return float(loss(check, self._outputs(module, *held_out)))
 
-        if self.recipe.own:  # a table too small is told now, in the terms of this interface
+        if self.config.own:  # so that a table that is too small fails here, with a clear message
             assert self.module is not None
             self._outputs(self.module.eval(), codes.amax(0).expand(2, -1), numbers[[0, 0]])
-        return TrainingData(train, inputs, lesson.examples.loss, held_out_loss)
+        return TrainingData(train, inputs, target.examples.loss, held_out_loss)
 
     @torch.no_grad()
     def _outputs(self, module: nn.Module, codes: Tensor, numbers: Tensor) -> Tensor:
@@ -257,9 +272,9 @@ class FittedNetwork(Component):
         }
 
 
-def _split(lesson: Target) -> tuple[np.ndarray, np.ndarray]:
+def _split(target: Target) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the rows to train on, and of those that say when to stop."""
-    rows, held_out = np.arange(len(lesson.examples.rows)), lesson.held_out
+    rows, held_out = np.arange(len(target.examples.rows)), target.held_out
     if isinstance(held_out, Examples):
         return rows, np.arange(len(held_out.rows))
     if held_out.all() or not held_out.any():  # too few to spare any
@@ -267,13 +282,13 @@ def _split(lesson: Target) -> tuple[np.ndarray, np.ndarray]:
     return rows[~held_out], rows[held_out]
 
 
-def _extended(known: np.ndarray | None, levels: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """`known`, with the next free codes for any new values among `levels[places]`."""
-    codes = np.full(int(levels.max()) + 1, -1, np.int32)
+def _extended(known: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """`known`, with the next free codes for any new ones among these global codes."""
+    used = np.flatnonzero(np.bincount(values[values >= 0]))
+    codes = np.full(used[-1] + 1, -1, np.int32)
     if known is not None:
         codes = np.r_[known, codes[len(known) :]]
-    used = levels[np.bincount(places, minlength=len(levels)) > 0]
-    new = np.sort(used[codes[used] < 0])
+    new = used[codes[used] < 0]
     codes[new] = codes.max() + 1 + np.arange(len(new))
     return codes
 

@@ -1,7 +1,11 @@
-"""Keeping old evidence true when documents' counts of queries grow.
+"""Restating the old Gaussian sites when documents' counts of queries grow.
 
-A score holds `weight[doc] + slope * log(count)`. With the weight lowered by `slope` times the
-growth in the log, every old score stays the same, and the evidence can be restated exactly.
+The linear predictor holds `weight[doc] + slope * log(count)`. If log(count) grows by g, then
+
+    old weight = new weight + slope * g
+
+leaves every old row's predictor as it was. That is a linear map T of the weights, so a site with
+the natural parameters (S, eta) becomes (T'S T, T'eta) exactly.
 """
 
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Training a torch module: Adam's steps, averaged, until held-out rows say stop."""
+"""Training a torch module by Adam, with early stopping on held-out rows.
+
+The loss is the mean negative log-likelihood, plus `penalty |embeddings|^2 / (2 rows)`. The module
+that predicts is an exponential moving average of Adam's iterates (Polyak and Juditsky 1992).
+"""
 
 import copy
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from bayesclick.inference.components.adam import Adam
 from bayesclick.nn import CL4CTR, FieldEmbeddings
 
 _RATE, _FULL_RATE_ROWS = 0.02, 200_000  # fewer rows get a lower rate
-_LINEAR_RATE = 0.04  # or the interactions would learn noise before the main effects are in
+_LINEAR_RATE = 0.04  # higher, so that linear weights are learned before interactions
 _AUXILIARY_RATE = 0.001  # CL4CTR's cross encoder diverges at the backbone's rate
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 1024, 32, 16
 _WEIGHTS_A_ROW = 1024  # a step over this many weights costs about as much as one row's gradient
@@ -81,18 +85,18 @@ class Trainer:
 
     def __init__(
         self,
-        recipe: TrainingConfig,
+        config: TrainingConfig,
         module: nn.Module,
-        course: TrainingData,
+        data: TrainingData,
         curvature: State,
         generator: Generator,
     ) -> None:
-        self.recipe, self.course = recipe, course
+        self.config, self.data = config, data
         self.average = copy.deepcopy(module).eval()  # it predicts better than the weights do
         self.module, self.steps, self.batches = module.train(), 0, 0
         self.tables = [m for m in module.modules() if isinstance(m, FieldEmbeddings | nn.Embedding)]
-        self.extra = recipe.contrastive.build(module, generator) if recipe.contrastive else None
-        self._plan_steps(len(course.rows))
+        self.extra = config.contrastive.build(module, generator) if config.contrastive else None
+        self._plan_steps(len(data.rows))
         self.adams = {
             name: self._adam(weight, curvature.get(name))
             for name, weight in module.named_parameters()
@@ -101,7 +105,7 @@ class Trainer:
         if not self.adams:
             raise DataError("The backbone has no parameter to train.")
         self.auxiliary = [
-            Adam(weight, _AUXILIARY_RATE, 0.0, None, len(course.rows), self.size)
+            Adam(weight, _AUXILIARY_RATE, 0.0, None, len(data.rows), self.size)
             for weight in (self.extra.parameters() if self.extra else ())
         ]
 
@@ -109,8 +113,8 @@ class Trainer:
         """A step moves every embedding, so with many it waits for the gradients of many batches."""
         count = sum(weight.numel() for table in self.tables for weight in table.parameters())
         usual = np.clip(rows // _LEAST_STEPS, _LEAST_BATCH, max(_BATCH, count // _WEIGHTS_A_ROW))
-        self.size = min(self.recipe.batch_size or int(usual), rows)
-        self.pieces = 1 if self.recipe.batch_size else round(max(self.size / _BATCH, 1))
+        self.size = min(self.config.batch_size or int(usual), rows)
+        self.pieces = 1 if self.config.batch_size else round(max(self.size / _BATCH, 1))
         self.window = float(np.clip(rows / self.size / 2, 1, 100))
         for table in self.tables:
             if self.pieces > 1 or table.sparse:
@@ -120,21 +124,27 @@ class Trainer:
 
     def _adam(self, weight: nn.Parameter, earlier: Tensor | None) -> Adam:
         embedded = any(weight is each for table in self.tables for each in table.parameters())
-        rows = len(self.course.rows)
+        rows = len(self.data.rows)
         share = float(np.clip((rows / _FULL_RATE_ROWS) ** 0.5, 0.25, 1))
         rate = _LINEAR_RATE if embedded and weight.shape[-1] == 1 else _RATE * share
-        penalty = self.recipe.penalty if embedded or earlier is not None else 0.0
-        return Adam(weight, self.recipe.learning_rate or rate, penalty, earlier, rows, self.size)
+        penalty = self.config.penalty if embedded or earlier is not None else 0.0
+        return Adam(weight, self.config.learning_rate or rate, penalty, earlier, rows, self.size)
 
-    def run(self, rng: np.random.Generator, callback: Callable[[], object], grace: int) -> Outcome:
-        """Train until the held-out loss stalls, which it cannot before `grace` batches are done."""
-        course, stalls, schedule = self.course, 0, []
-        best, losses = copy.deepcopy(self.average), [course.held_out_loss(self.average)]
-        while stalls < _STALLS and len(losses) <= self.recipe.epochs:
+    def run(
+        self,
+        rng: np.random.Generator,
+        callback: Callable[[], object],
+        least_batches: int,
+        enough: float,
+    ) -> Outcome:
+        """Train until the held-out loss is below `enough`, or stalls after `least_batches`."""
+        data, stalls, schedule = self.data, 0, []
+        best, losses = copy.deepcopy(self.average), [data.held_out_loss(self.average)]
+        while stalls < _STALLS and len(losses) <= self.config.epochs:
             schedule.append(_SLOWDOWN**stalls)
             self._epoch(schedule[-1], rng)
             callback()
-            record, latest = min(losses), course.held_out_loss(self.average)
+            record, latest = min(losses), data.held_out_loss(self.average)
             if not np.isfinite(latest):
                 raise DataError(
                     f"The backbone's loss became {latest} in epoch {len(losses)}. "
@@ -143,7 +153,9 @@ class Trainer:
             losses.append(latest)
             if latest < record:
                 best.load_state_dict(self.average.state_dict())
-            if latest > record - _IMPROVEMENT and self.batches >= grace:
+            if latest < enough:
+                break
+            if latest > record - _IMPROVEMENT and self.batches >= least_batches:
                 stalls += 1
         return Outcome(best, losses, schedule[: np.argmin(losses)])
 
@@ -157,15 +169,15 @@ class Trainer:
         return self.average
 
     def _epoch(self, share: float, rng: np.random.Generator) -> None:
-        order = rng.permutation(self.course.rows)
+        order = rng.permutation(self.data.rows)
         for rows in np.array_split(order, -(-len(order) // self.size)):
             self._step(rows, share)
 
     def _step(self, rows: np.ndarray, share: float) -> None:
         with torch.enable_grad():
             for piece in np.array_split(rows, self.pieces):
-                codes, numbers = self.course.inputs(piece)
-                loss = self.course.loss(piece, self.module(codes, numbers))
+                codes, numbers = self.data.inputs(piece)
+                loss = self.data.loss(piece, self.module(codes, numbers))
                 if self.extra is not None:
                     loss = loss + self.extra(self.module.embeddings, codes, numbers)
                 (loss / self.pieces).backward()

@@ -64,15 +64,16 @@ class PosteriorPredictive:
         predictor: LinearPredictor,
         shared: np.ndarray,
         totals: list[np.ndarray],
-        moments: bool,
+        rng: np.random.Generator | None,
     ) -> Tables:
         terms = [*predictor.direct_terms]
         terms += [t for t in predictor.centre_terms if self.reranks and t.name == USUAL_RANK.name]
         tables = self.guide.weights.tables(predictor, terms, self.rows, shared)
-        for term in (
-            () if predictor.local else predictor.component_terms
-        ):  # a point estimate: one draw serves all
-            tables[term] = self.guide.components[predictor.table(term)].at(self.rows)[: 1 + moments]
+        for term in () if predictor.local else predictor.component_terms:
+            component = self.guide.components[predictor.table(term)]
+            tables[term] = (
+                component.draw(self.rows, len(shared), rng) if rng else component.at(self.rows)
+            )
         if predictor.local:
             tables[PAIR] = totals[self.marginals.variables.local_predictors.index(predictor)][
                 ..., self.places
@@ -85,7 +86,7 @@ class PosteriorPredictive:
         local = zip(self.marginals.totals, self.marginals.local_blocks, strict=True)
         totals = [np.stack([mean, local_block.variance]) for mean, local_block in local]
         return {
-            predictor.name: self._tables(predictor, shared, totals, True)
+            predictor.name: self._tables(predictor, shared, totals, None)
             for predictor in self.guide.predictors
         }
 
@@ -111,7 +112,7 @@ class PosteriorPredictive:
         """Gives [count, page, rank] joint draws, the same in every batch."""
         shared, totals = self.marginals.draw(count, rng)
         tables = {
-            predictor.name: self._tables(predictor, shared, totals, False)
+            predictor.name: self._tables(predictor, shared, totals, rng)
             for predictor in self.guide.predictors
         }
         return _answer(tables, link, torch.mul)

@@ -1,13 +1,13 @@
-"""Terms that are not a table of weights: factors and networks.
+"""Components: terms that have a fitter of their own, such as factors and networks.
 
-In a local head, a part is added to each pair's prior mean, so it learns from the stored evidence
-and never needs old pages. Elsewhere it is added to the score.
+In a local linear predictor, a component is added to each pair's prior mean, so it is fitted to the
+stored Gaussian sites and never needs old pages. In any other, it is added to the predictor itself.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.terms import Column, Lookup, Term
 
 Loss = Callable[[np.ndarray, Tensor], Tensor]
-"""(some rows, the part's value at them) -> their mean negative log-likelihood."""
+"""(some rows, the component's value at them) -> their mean negative log-likelihood."""
 
 
 class Examples(NamedTuple):
@@ -27,7 +27,7 @@ class Examples(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """What the rest of the model wants of a part.
+    """A regression problem for a component.
 
     Attributes
     ----------
@@ -35,10 +35,12 @@ class Target:
         Rows of one result each, and the loss at them.
     held_out
         Other examples to stop training on; or a mask of those among `examples` to keep for that.
-    target, weight
-        For pairs: the loss as `weight * (value - target)^2 / 2`.
+    values, weight
+        For pairs: the loss as `weight * (output - values)^2 / 2`.
     first
         Whether this is the first turn on its chunk.
+    enough
+        A held-out loss at which training may stop at once.
     """
 
     examples: Examples
@@ -46,20 +48,51 @@ class Target:
     rng: np.random.Generator
     device: torch.device
     callback: Callable[[], object]
-    target: np.ndarray | None = None
+    values: np.ndarray | None = None
     weight: np.ndarray | None = None
     first: bool = True
+    enough: float = 0.0
+
+
+@dataclass(frozen=True)
+class RowTarget:
+    """The clicks of `rows`, for a component that is added to their log odds.
+
+    Attributes
+    ----------
+    valid
+        Other rows on which to stop training, if the user gave any.
+    offset
+        The rest of the linear predictor.
+    """
+
+    rows: EncodedLog
+    valid: EncodedLog | None
+    offset: float
+    rng: np.random.Generator
+    device: torch.device
+    callback: Callable[[], object]
 
 
 class Component(ABC):
-    """A fitted part. It never changes: `fit` gives a new one."""
+    """A fitted component. It never changes: `fit` gives a new one."""
 
     @abstractmethod
     def at(self, rows: EncodedLog) -> np.ndarray:
         """[2, row]: its mean and variance."""
 
+    def draw(self, rows: EncodedLog, count: int, rng: np.random.Generator) -> np.ndarray:
+        """[draw, row]: joint draws. A point estimate gives one, which stands for all."""
+        return self.at(rows)[:1]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of its results should know."""
+        return []
+
     @abstractmethod
-    def fit(self, lesson: Target) -> "Component": ...
+    def fit(self, target: Any) -> "Component":
+        """Fit a `Target` in a local linear predictor, and a `RowTarget` in any other."""
 
     def discounted(self, discount: float) -> "Component":
         """With whatever it keeps of earlier rows multiplied by `discount`."""
@@ -79,7 +112,7 @@ class ComponentTerm(Term, ABC):
 
     @abstractmethod
     def part(self, arrays: dict[str, np.ndarray]) -> Component:
-        """The part that was saved as `arrays`; with none, one that has learned nothing."""
+        """The component that was saved as `arrays`; with none, one that has learned nothing."""
 
     def lookup(self, column: Column) -> Lookup:
         return column("row"), None
