@@ -150,7 +150,7 @@ def unpack(
         _unpack_pairs(under("recent", arrays), local),
         Weights({table: terms[table] for table in described["tables"]}, shared["keys"]),
         components={
-            t: term.part(under(f"parts/{t}", arrays))
+            t: term.component(under(f"parts/{t}", arrays))
             for t, term in terms.items()
             if isinstance(term, ComponentTerm)
         },

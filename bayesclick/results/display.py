@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayesclick.data.encoded import queries_of
-from bayesclick.inference.components.network import FittedNetwork, Network
-from bayesclick.inference.components.out_of_fold import CrossFitted
+from bayesclick.inference.components.network import Network
 from bayesclick.inference.guide.marginals import sampler_diagnostics
 from bayesclick.inference.state import FitState
 from bayesclick.results import propensities

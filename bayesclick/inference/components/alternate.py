@@ -16,11 +16,9 @@ import torch
 from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
-from bayesclick.data.pages import Pages
 from bayesclick.inference.optim.elbo import ELBO, Parameters
 from bayesclick.inference.optim.step import Optimum, maximise
 from bayesclick.inference.options import FitOptions
-from bayesclick.inference.primitives import compose, link, run
 from bayesclick.inference.program.component import Component, Examples, RowTarget, Target
 from bayesclick.inference.terms import BIAS, LinearPredictor, Term
 
@@ -105,7 +103,9 @@ def _fit_to_sites(
     def loss(which: np.ndarray, outputs: Tensor) -> Tensor:
         return (weights[which] * (outputs - wanted[which]).square()).mean() / 2
 
-    held_out = np.zeros(len(rows), bool)  # a component that needs held-out pairs makes its own folds
+    held_out = np.zeros(
+        len(rows), bool
+    )  # a component that needs held-out pairs makes its own folds
     target = Target(
         Examples(rows, loss), held_out, rng, options.device, options.callback, values, weight, first
     )

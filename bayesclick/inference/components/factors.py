@@ -35,7 +35,7 @@ class Factors(ComponentTerm):
 
     rank: int = 2
 
-    def part(self, arrays: dict[str, np.ndarray]) -> "FactorTables":
+    def component(self, arrays: dict[str, np.ndarray]) -> "FactorTables":
         if not arrays:
             return FactorTables(self.rank, Vectors.none(), Vectors.none())
         query, doc = (Vectors(*(arrays[f"{side}/{name}"] for name in _FIELDS)) for side in _SIDES)
@@ -89,14 +89,21 @@ class Vectors:
         return Vectors(mean, np.zeros((count, rank, rank)), precision)
 
     def given(
-        self, other: "Vectors", weight: sparse.sparray, weighted_targets: sparse.sparray, learn: bool
+        self,
+        other: "Vectors",
+        weight: sparse.sparray,
+        weighted_targets: sparse.sparray,
+        learn: bool,
     ) -> "Vectors":
         """The natural-gradient step of this side, which is exact with `other` held fixed."""
         rank = len(self.precision)
         second = other.covariance + other.mean[:, :, None] * other.mean[:, None]
         information = (weight @ second.reshape(len(second), -1)).reshape(-1, rank, rank)
         covariance = _inverse(information + np.diag(self.precision))
-        mean, precision = np.einsum("nij,nj->ni", covariance, weighted_targets @ other.mean), self.precision
+        mean, precision = (
+            np.einsum("nij,nj->ni", covariance, weighted_targets @ other.mean),
+            self.precision,
+        )
         if learn:  # MacKay's fixed point
             determined = (1 - precision * np.einsum("nii->ni", covariance)).sum(0)
             precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * HYPER_RATE)

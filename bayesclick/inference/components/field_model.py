@@ -55,13 +55,15 @@ class Fields(Network):
     additive: bool = False
     sampling_offset: float = 0.0
 
-    def part(self, arrays: dict[str, np.ndarray]) -> "FieldModel":  # type: ignore[override]
+    def component(self, arrays: dict[str, np.ndarray]) -> "FieldModel":  # type: ignore[override]
         if "gains" not in arrays:  # nothing yet; or format version 1, which has a backbone alone
             unexplained = UnexplainedInteraction.none(len(self.fields))
-            return FieldModel(self, super().part(arrays), unexplained, point_estimate=bool(arrays))
+            return FieldModel(
+                self, super().component(arrays), unexplained, point_estimate=bool(arrays)
+            )
         return FieldModel(
             self,
-            super().part(under("network", arrays)),
+            super().component(under("network", arrays)),
             UnexplainedInteraction(arrays["unexplained"]),
             MainEffects.from_arrays(under("main", arrays)),
             laplace.Laplace.from_arrays(under("laplace", arrays)),

@@ -75,7 +75,9 @@ class EarlierRates:
         errors = weight * max(self.constant + self._errors(variables, parameters), 0)
         precision_mean, noise_precision = weight * self.precision_mean, errors + self.count
         precision_mean[self.place] = errors - self.count + noise_precision * log_sd
-        shared = weight * old.shared + sparse.diags_array(noise_precision * self.is_noise, format="csr")
+        shared = weight * old.shared + sparse.diags_array(
+            noise_precision * self.is_noise, format="csr"
+        )
         return GaussianSites(
             precision_mean,
             Curvature(

@@ -34,7 +34,7 @@ class Network(ComponentTerm):
     def reads(self) -> tuple[str, ...]:
         return self.fields
 
-    def part(self, arrays: dict[str, np.ndarray]) -> "FittedNetwork":
+    def component(self, arrays: dict[str, np.ndarray]) -> "FittedNetwork":
         assert self.config is not None
         network = FittedNetwork(self.fields, self.config)
         if not arrays:

@@ -25,8 +25,8 @@ FOLDS = 3
 class PairNetwork(Network):
     """A module's output for the features of a query and a document."""
 
-    def part(self, arrays: dict[str, np.ndarray]) -> "CrossFitted":  # type: ignore[override]
-        members = [Network.part(self, under(str(fold), arrays)) for fold in range(FOLDS)]
+    def component(self, arrays: dict[str, np.ndarray]) -> "CrossFitted":  # type: ignore[override]
+        members = [Network.component(self, under(str(fold), arrays)) for fold in range(FOLDS)]
         return CrossFitted(tuple(members), arrays.get("keys", np.zeros(0, np.int64)))
 
 

@@ -80,7 +80,7 @@ class Guide:
             np.zeros(0, np.int64), sum(predictor.local for predictor in predictors)
         )
         parts = {
-            predictor.table(term): term.part({})
+            predictor.table(term): term.component({})
             for predictor in predictors
             for term in predictor.component_terms
         }

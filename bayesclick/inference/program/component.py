@@ -100,7 +100,7 @@ class Component(ABC):
 
     @abstractmethod
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that `ComponentTerm.part` needs to make it again."""
+        """All that `ComponentTerm.component` needs to make it again."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class ComponentTerm(Term, ABC):
     is_component = True
 
     @abstractmethod
-    def part(self, arrays: dict[str, np.ndarray]) -> Component:
+    def component(self, arrays: dict[str, np.ndarray]) -> Component:
         """The component that was saved as `arrays`; with none, one that has learned nothing."""
 
     def lookup(self, column: Column) -> Lookup:
