@@ -28,7 +28,7 @@ from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.component import ComponentTerm, under
 from bayesclick.inference.state import FitState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Arrays = dict[str, np.ndarray]
 
@@ -197,7 +197,8 @@ def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
     except (SafetensorError, TypeError, AttributeError) as error:  # the last two: a foreign dtype
         raise DataError(damaged) from error
     text = header.get("fit", "")
-    if version != str(FORMAT_VERSION) or header.get("crc32") != _checksum(text, arrays):
+    readable = version in map(str, range(1, FORMAT_VERSION + 1))
+    if not readable or header.get("crc32") != _checksum(text, arrays):
         raise DataError(damaged)
     return json.loads(text), arrays
 

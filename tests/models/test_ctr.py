@@ -109,7 +109,7 @@ def test_lr_matches_logistic_regression_and_misses_the_interactions():
 
 def test_early_stopping_keeps_the_best_state():
     model = bc.CTR("fm", options={"dim": 32}, learning_rate=0.05, penalty=0, batch_size=50)
-    post = fit(model, TRAIN[:600], valid=VALID)
+    post = fit(model, TRAIN[:2000], valid=VALID)
     losses = network(post).losses
     assert 0 < losses.argmin() < len(losses) - 1 and losses[-1] > losses.min() + 0.05
     assert -post.score(VALID)["log_likelihood"] == pytest.approx(losses.min(), abs=0.01)
@@ -139,7 +139,7 @@ def test_an_unseen_value_gets_about_the_mean_logit_of_the_known_ones(post):
 def test_the_rows_that_stop_the_training_are_learned_too():
     rows = TRAIN[:2000].assign(user=np.arange(2000))
     post = fit(small(epochs=1), rows[:1000]).update(rows[1000:], progress=False)
-    assert network(post).sizes == (2000, 20)
+    assert post.state.guide.components["logit.backbone"].main.site.diagonal[1:2001].all()
 
 
 def test_a_missing_number_is_a_value_of_its_own():

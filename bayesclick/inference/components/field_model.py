@@ -67,7 +67,8 @@ class Fields(Network):
             UnexplainedInteraction(arrays["unexplained"]),
             MainEffects.from_arrays(under("main", arrays)),
             laplace.Laplace.from_arrays(under("laplace", arrays)),
-            *map(float, arrays["gains"]),
+            main_gain=float(arrays["gains"][0]),
+            network_gain=float(arrays["gains"][1]),
             offset=float(arrays["offset"][0]),
         )
 
@@ -185,8 +186,9 @@ class FieldModel(Component):
         """Its target and loss; and the held-out rows' mean loss without it, and their number."""
         rows, valid, rng = target.rows, target.valid, target.rng
         loss = self._logistic(rows, target.device)
-        held_out: Examples | np.ndarray = rng.permutation(len(rows)) < len(rows) // _HELD_OUT_ONE_IN
-        checking, checked = loss, np.flatnonzero(held_out)
+        mask = rng.permutation(len(rows)) < len(rows) // _HELD_OUT_ONE_IN
+        held_out: Examples | np.ndarray = mask
+        checking, checked = loss, np.flatnonzero(mask)
         if valid is not None:
             checking, checked = self._logistic(valid, target.device), np.arange(len(valid))
             held_out = Examples(valid, checking)
