@@ -67,8 +67,8 @@ def test_a_newer_version_a_foreign_file_and_a_missing_one_are_named(saved):
     with safe_open(saved, "numpy") as file:
         header, arrays = file.metadata(), load_file(saved)
     assert json.loads(header["fit"])["model"]["kind"] == "PBM"
-    save_file(arrays, saved, header | {"bayesclick": "2"})
-    with pytest.raises(bc.DataError, match=r"post\.bayesclick has format version 2"):
+    save_file(arrays, saved, header | {"bayesclick": "99"})
+    with pytest.raises(bc.DataError, match=r"post\.bayesclick has format version 99"):
         bc.load(saved)
     save_file(arrays, saved)
     with pytest.raises(bc.DataError, match="not a saved posterior"):
