@@ -79,17 +79,25 @@ def _column(name: str, help: str) -> Decorator:
 
 
 _COLUMNS = {
-    "page": _column("page", "The id of one list of results."),
+    "page": _column("page", "The id of one list of results; A,B for two columns; '' for none."),
     "query": _column("query", "The query. Give '' for a log without."),
-    "doc": _column("doc", "The document's id."),
+    "doc": _column("doc", "The document's id. Give '' for results without."),
     "rank": _column("rank", "The position. Give '' to use the order of the rows."),
     "click": _column("click", "The click count."),
     "time": _column("time", "When the page was shown."),
+    "user": _column("user", "Who saw the page."),
+    "session": _column("session", "The visit that the page belongs to."),
+    "impressions": _column("impressions", "For totals: how often the result was shown."),
     "satisfied": _column("satisfied", "Marks the clicks that satisfied, as by a purchase."),
     "long_dwell": click.option(
         "--long-dwell", type=float, help="Read --satisfied as a time: this long satisfies."
     ),
     "first_rank": click.option("--first-rank", type=int, metavar="0|1", help="The top position."),
+    "fold_queries": click.option(
+        "--fold-queries/--no-fold-queries",
+        default=None,
+        help="Whether queries that differ only in letter case or spaces are one.",
+    ),
     "categorical": names("--categorical", help="Features that are categories, though floats."),
     "numeric": names("--numeric", help="Features that are numbers, though whole."),
 }
@@ -133,6 +141,8 @@ def _scan(path: str, options: dict[str, Any]) -> "Scan":
     from bayesclick.data.readers.source import scan_log
 
     options |= {name: None for name in _COLUMNS if options.get(name) == ""}
+    if "," in (options.get("page") or ""):
+        options["page"] = split_names(None, None, (options["page"],))
     if options.get("separator") == "\\t":
         options["separator"] = "\t"
     format = options.pop("format", None)

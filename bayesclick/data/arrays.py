@@ -1,4 +1,4 @@
-"""Small NumPy tools for numbering and grouping."""
+"""Small NumPy tools for numbering and grouping rows."""
 
 from collections.abc import Iterable
 
@@ -7,15 +7,18 @@ import pandas as pd
 
 
 def unique_inverse(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct values of non-negative `keys`, and each key's place among them."""
+    """The sorted distinct values of integer `keys`, and each key's place among them."""
     if not len(keys):
         return keys, keys.astype(np.int32)
     low, high = int(keys.min()), int(keys.max())
     if high - low < 16 * len(keys):
-        keys = keys - low if low else keys
+        low = 0 if 0 <= low <= len(keys) else low  # a longer table costs less than a subtraction
+        keys = np.subtract(keys, low, dtype=np.int64) if low else keys
         seen = np.zeros(high - low + 1, bool)
         seen[keys] = True
         values, places = np.flatnonzero(seen), np.empty(len(seen), np.int32)
+        if len(values) == len(seen):
+            return values + low, keys.astype(np.int32)
         places[values] = np.arange(len(values), dtype=np.int32)
         return values + low, places.take(keys)
     codes, values = pd.factorize(keys)

@@ -1,7 +1,6 @@
-"""Finding a table's columns, and reading one as ranks or as counts."""
+"""Finding a table's columns and their roles, and getting a column as an Arrow array."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,6 @@ import pyarrow.compute as pc
 
 from bayesclick.errors import DataError
 
-MAX_RANK = 100_000
-
 # Going on without a column that is there under another name would be a silent misreading.
 _LOOKALIKES = {
     "query": (
@@ -23,9 +20,15 @@ _LOOKALIKES = {
     "rank": ("position", "pos", "ordinal", "ranks", "positions"),
     "click": ("clicks", "clicked", "is_click", "is_clicked"),
 }
-_NUMBER = re.compile(r"\+?\d+(?:[.,]\d*)?(?:e[+-]?\d+)?")
-_TRUE = ("true", "t", "yes", "y")
-_FALSE = ("false", "f", "no", "n")
+_OTHER_DEFAULTS = {
+    "time": ("timestamp",),
+    "user": ("user_id",),
+    "session": ("session_id",),
+}
+_WITHOUT = {
+    "page": ", or pass page=None if each row stands alone",
+    "doc": ", or pass doc=None if the results have no ids",
+}
 
 
 class RowError(DataError):
@@ -35,21 +38,51 @@ class RowError(DataError):
         super().__init__(row, problem)
         self.row, self.problem = int(row), problem
 
+    def among(self, rows: np.ndarray | None) -> "RowError":
+        """The same fault, in the table from whose `rows` the faulty one was made."""
+        return RowError(self.row if rows is None else rows[self.row], self.problem)
+
     def __str__(self) -> str:
         return f"Row {self.row} (counting from 0): {self.problem}"
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The name of the column that plays each part, or None where none does."""
+    """The name of the column that plays each role, or None where none does."""
 
-    page: str | None = "page"
+    page: str | tuple[str, ...] | None = "page"
     query: str | None = "query"
     doc: str | None = "doc"
     rank: str | None = "rank"
     click: str | None = "click"
     time: str | None = "time"
     satisfied: str | None = "satisfied"
+    user: str | None = "user"
+    session: str | None = "session"
+    impressions: str | None = "impressions"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.page, list | tuple):
+            if not self.page:
+                raise DataError("page= names no column. Give one or more, or None.")
+            key = tuple(map(str, self.page))
+            object.__setattr__(self, "page", key if len(key) > 1 else key[0])
+
+    @classmethod
+    def only(cls, **names: Any) -> "Roles":
+        """These roles, and no others."""
+        return cls(**dict.fromkeys(vars(cls())) | names)
+
+    def column_for(
+        self, role: str, names: Sequence[str], usual: Mapping[str, Sequence[str]] | None = None
+    ) -> str | None:
+        """The column that plays a role. One that keeps its default name may have a `usual` one."""
+        wanted = getattr(self, role)
+        if wanted is None or isinstance(wanted, tuple):
+            return None
+        others = (*_OTHER_DEFAULTS.get(role, ()), *(usual or {}).get(role, ()))
+        tried = [wanted, *others] if wanted == role else [wanted]
+        return next((match for name in tried if (match := find(name, names))), None)
 
     def found_in(
         self,
@@ -61,22 +94,16 @@ class Roles:
 
         A column may be absent if it is `optional`, or has its default name and is not `required`.
         """
-        found = {role: name and find(name, names) for role, name in vars(self).items()}
-        if self.time == "time" and not found["time"]:
-            found["time"] = find("timestamp", names)
+        found = {role: self.column_for(role, names) for role in vars(self)}
         spare = [name for name in names if name not in found.values()]
         for role, wanted in vars(self).items():
-            if found[role] or role in optional:
+            if found[role] or wanted is None or role in optional:
                 continue
-            if role in required and wanted is None:
-                raise DataError(f"A log needs a {role} column, so {role}= cannot be None.")
-            if role in required or wanted not in (role, None):
-                raise DataError(
-                    f"There is no column {wanted!r}. The columns are {listed(names)}. "
-                    f"Name the right one with {role}=."
-                )
+            if role in required or wanted != role:
+                without = _WITHOUT.get(role, "") if wanted == role else ""
+                require(wanted, names, f"Name the right one with {role}={without}.")
             for name in spare:
-                if wanted and plain(name) in _LOOKALIKES.get(role, ()):
+                if plain(name) in _LOOKALIKES.get(role, ()):
                     raise DataError(
                         f"There is no column {role!r}, but there is {name!r}. "
                         f"Pass {role}={name!r} to use it, or {role}=None to go without."
@@ -84,24 +111,63 @@ class Roles:
         return Roles(**found)
 
 
-def columns_of(frame: pd.DataFrame | pa.Table) -> dict[str, Any]:
+def is_table(source: object) -> bool:
+    """Whether `source` is a DataFrame, or anything else that can hand its rows to Arrow."""
+    if isinstance(source, pd.Series | pa.ChunkedArray):
+        return False
+    return isinstance(source, pd.DataFrame) or hasattr(type(source), "__arrow_c_stream__")
+
+
+def arrow_batches(source: Any) -> pa.RecordBatchReader:
+    """The rows of a table of any library. Some can be read only once."""
+    try:
+        return pa.RecordBatchReader.from_stream(source)
+    except pa.ArrowException as error:
+        raise DataError(f"This {type(source).__name__} is not a table: {error}") from None
+
+
+def in_memory(source: Any) -> pd.DataFrame | pa.Table:
+    """A table of any library as one of pandas or Arrow."""
+    if isinstance(source, pd.DataFrame | pa.Table):
+        return source
+    if not is_table(source):
+        raise DataError(
+            f"Expected a table of pandas, Arrow, Polars or the like, not {type(source).__name__}. "
+            "To read a file, use read_log."
+        )
+    return arrow_batches(source).read_all()
+
+
+def columns_of(source: Any) -> dict[str, Any]:
     """A table's columns by name. A named index counts as columns."""
+    frame = in_memory(source)
     if isinstance(frame, pd.DataFrame):
         pairs = [(str(name), column) for name, column in frame.items()]
         levels = [name for name in frame.index.names if name is not None and name not in frame]
         pairs += [(str(name), pd.Series(frame.index.get_level_values(name))) for name in levels]
-    elif isinstance(frame, pa.Table | pa.RecordBatch):
-        pairs = list(zip(frame.schema.names, frame.columns, strict=True))
     else:
-        raise DataError(
-            f"Expected a pandas DataFrame or an Arrow table, not {type(frame).__name__}. "
-            "To read a file, use read_log."
-        )
+        pairs = list(zip(frame.schema.names, map(_without_views, frame.columns), strict=True))
     columns = {name: _in_native_byte_order(column) for name, column in pairs}
     if len(columns) < len(pairs):
         for name in columns:
             find(name, [name for name, _ in pairs])  # raises at the repeated name
     return columns
+
+
+def _without_views(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Polars hands over text as views, which most of Arrow's functions do not take."""
+
+    def plain_type(kind: pa.DataType) -> pa.DataType:
+        if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            return pa.large_list(plain_type(kind.value_type))
+        if pa.types.is_struct(kind):
+            return pa.struct([field.with_type(plain_type(field.type)) for field in kind])
+        if pa.types.is_dictionary(kind):
+            return pa.dictionary(pa.int32(), plain_type(kind.value_type))
+        views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+        return views.get(kind, kind)
+
+    return column.cast(plain_type(column.type)) if "_view" in str(column.type) else column
 
 
 def _in_native_byte_order(column: Any) -> Any:
@@ -112,7 +178,7 @@ def _in_native_byte_order(column: Any) -> Any:
 
 def looks_like_role(name: str) -> bool:
     """Whether a column has one of the other names that a standard column often has."""
-    return plain(name) == "timestamp" or any(plain(name) in each for each in _LOOKALIKES.values())
+    return any(plain(name) in each for each in _LOOKALIKES.values())
 
 
 def plain(name: str) -> str:
@@ -127,6 +193,14 @@ def find(wanted: str, names: Sequence[str]) -> str | None:
     if len(matches) > 1:
         raise DataError(f"Several columns are called {wanted!r}: {listed(matches)}. Keep one.")
     return matches[0] if matches else None
+
+
+def require(wanted: str, names: Sequence[str], advice: str = "") -> str:
+    """As `find`, but an absent column is an error that lists the columns and ends in `advice`."""
+    if (name := find(wanted, names)) is None:
+        known = listed([name for name in names if not name.startswith("\0")]) or "none"
+        raise DataError(f"There is no column {wanted!r}. The columns are {known}. {advice}".strip())
+    return name
 
 
 def listed(values: Sequence[object], most: int = 20) -> str:
@@ -179,79 +253,3 @@ def decoded(column: pa.Array) -> pa.Array:
 def first_true(flags: pa.Array) -> int:
     """The position of the first true flag, or -1."""
     return pc.index(flags, True).as_py()
-
-
-def refuse_missing(column: pa.Array, name: str) -> None:
-    """Raise at a column's first empty cell."""
-    if column.null_count:
-        raise RowError(
-            first_true(column.is_null()),
-            f"column {name!r} is empty ({column.null_count:,} such rows). "
-            "Fill the cells, or remove the rows.",
-        )
-
-
-def counts(column: pa.Array, name: str) -> np.ndarray:
-    """A column of counts, which may be written as true and false, or yes and no."""
-    return _numbers(column, name, "a count. Use 0, 1, 2, ..., true, false, yes or no", words=True)
-
-
-def flags(column: pa.Array, name: str, least: float | None = None) -> np.ndarray:
-    """Whether each count is above 0, or each time reaches `least`. An empty cell means no."""
-    column = decoded(column)
-    known = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
-    marks = np.zeros(len(column), bool)
-    try:
-        if least is None:
-            marks[known] = counts(column.drop_null(), name) > 0
-        else:
-            marks[known] = _numbers(column.drop_null(), name, "a dwell time", whole=False) >= least
-    except RowError as error:
-        raise RowError(known[error.row], error.problem) from None
-    return marks
-
-
-def ranks(column: pa.Array, name: str) -> np.ndarray:
-    """A column of ranks as they are written, in a new int32 array."""
-    numbers = _numbers(column, name, "a rank. Use whole numbers from 0 or from 1")
-    if len(numbers) and numbers.max() > MAX_RANK:
-        row = int(np.argmax(numbers > MAX_RANK))
-        raise RowError(
-            row,
-            f"column {name!r} holds {shown(column[row])}, past the deepest rank supported "
-            f"({MAX_RANK:,}). Check that the column holds positions on the page.",
-        )
-    return numbers.astype(np.int32)
-
-
-def _numbers(
-    column: pa.Array, name: str, meaning: str, words: bool = False, whole: bool = True
-) -> np.ndarray:
-    column = decoded(column)
-    refuse_missing(column, name)
-    if is_text(column):
-        spellings = column.dictionary_encode()
-        values = [_spelled_number(text, words) for text in spellings.dictionary.to_pylist()]
-        numbers = np.array(values, np.float64)[spellings.indices.to_numpy()]
-    elif pa.types.is_decimal(column.type):
-        numbers = column.cast(pa.float64()).to_numpy()
-    elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        numbers = column.to_numpy()
-    elif words and pa.types.is_boolean(column.type):
-        return column.to_numpy(zero_copy_only=False).view(np.uint8)
-    else:
-        numbers = np.full(len(column), np.nan)
-    wrong = numbers < 0
-    if numbers.dtype.kind == "f":
-        wrong |= ~np.isfinite(numbers) | (whole & (numbers != np.floor(numbers)))
-    if wrong.any():
-        row = int(wrong.argmax())
-        raise RowError(row, f"column {name!r} holds {shown(column[row])}, which is not {meaning}.")
-    return numbers
-
-
-def _spelled_number(text: str, words: bool) -> float:
-    text = text.strip().casefold()
-    if words and text in _TRUE + _FALSE:
-        return float(text in _TRUE)
-    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else np.nan

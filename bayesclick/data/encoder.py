@@ -1,4 +1,4 @@
-"""From a log's ids and features to lasting codes."""
+"""From a log's ids and features to global codes, which are the same in every chunk."""
 
 from dataclasses import dataclass, field, replace
 
@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bayesclick.data import numbers
 from bayesclick.data.arrays import representatives, unique_inverse
+from bayesclick.data.columns import find
 from bayesclick.data.encoded import EncodedLog, pair_keys
 from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import Vocabulary, as_ids
@@ -46,7 +48,11 @@ class Encoder:
         grown = replace(self, vocabularies=dict(self.vocabularies), scalings=dict(self.scalings))
         keys, pair = grown._pairs(log)
         columns, levels = {"pair": pair, "rank": log.rank}, {"pair": keys}
-        for name, observed in (("click", log.click), ("satisfied", log.satisfied)):
+        for name, observed in (
+            ("click", log.click),
+            ("satisfied", log.satisfied),
+            ("count", log.impressions),
+        ):
             if observed is not None:
                 columns[name] = observed
         for name in features:
@@ -68,7 +74,10 @@ class Encoder:
         return codes
 
     def _pairs(self, log: ClickLog) -> tuple[np.ndarray, np.ndarray]:
-        query, doc = np.repeat(log.query.codes, np.diff(log.starts)), log.doc.codes
+        known = self.vocabularies.setdefault("query", Vocabulary.empty(log.folds_queries))
+        # The first fit decides whether spellings are one query, however a later log was read.
+        searched = log.query if known.folded else log.written_query
+        query, doc = np.repeat(searched.codes, np.diff(log.starts)), log.doc.codes
         owner = np.full(len(log.doc.values), -1, query.dtype)
         owner[doc] = query
         if np.array_equal(owner.take(doc), query):  # the document alone names the pair
@@ -84,7 +93,7 @@ class Encoder:
 
         keys, places = unique_inverse(
             pair_keys(
-                global_codes("query", log.query.values, queries),
+                global_codes("query", searched.values, queries),
                 global_codes("doc", log.doc.values, docs),
             )
         )
@@ -101,37 +110,34 @@ class Encoder:
         return ids.indices.to_numpy()[places], self._codes(name, ids.dictionary)
 
     def _standardised(self, name: str, values: pd.Series) -> np.ndarray:
-        given = values.astype(object) if isinstance(values.dtype, pd.CategoricalDtype) else values
-        numbers = pd.to_numeric(given, errors="coerce").to_numpy(float, na_value=np.nan)
-        bad = ~np.isfinite(numbers) & values.notna().to_numpy()
+        amounts, bad, _ = numbers.parse(values)
+        amounts = amounts.astype(np.float64, copy=False)
+        bad |= np.isinf(amounts)
         if bad.any():
             raise DataError(
                 f"The feature {name!r} is numeric, but holds {values[bad].iloc[0]!r}. "
                 "Give a finite number, or leave the cell empty."
             )
         if name not in self.scalings:
-            known = numbers[~np.isnan(numbers)]
+            known = amounts[~np.isnan(amounts)]
             centre = float(known.mean()) if len(known) else 0.0
             varies = len(known) and known.min() < known.max()
             self.scalings[name] = centre, float(known.std()) if varies else abs(centre) or 1.0
         centre, spread = self.scalings[name]
-        return ((numbers - centre) / spread).astype(np.float32)
+        return ((amounts - centre) / spread).astype(np.float32)
 
 
 def _find(features: pd.DataFrame, name: str) -> pd.Series:
-    matches = [c for c in features if c == name] or [
-        c for c in features if str(c).casefold() == name.casefold()
-    ]
-    if len(matches) != 1:
+    if (found := find(name, list(features))) is None:
         raise DataError(
             f"The model needs the feature column {name!r}, but the log's features are "
             f"{list(features)}. Add the column, or correct its name."
         )
-    return features[matches[0]]
+    return features[found]
 
 
 def last_values(rows: EncodedLog, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    """For each pair, the features that it was last shown with, categories as lasting codes."""
+    """For each pair, the features that it was last shown with, categories as global codes."""
     last = representatives(rows.columns["pair"], len(rows.keys)) if names else np.arange(0)
     values = {name: rows.column(name, last) for name in names}
     return {k: rows.levels[k][v] if k in rows.levels else v for k, v in values.items()}

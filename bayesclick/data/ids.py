@@ -3,19 +3,25 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.arrays import unique_inverse
 from bayesclick.data.columns import (
     RowError,
     decoded,
     is_text,
-    refuse_missing,
     shown,
     to_arrow,
     to_chunks,
 )
+from bayesclick.data.numbers import refuse_missing, words_of
 from bayesclick.errors import DataError
+
+PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,17})$"
+# What sites log for a visitor whom they do not know.
+_NOBODY = pa.array(["anonymous", "anon", "guest", "unknown", "undefined", "(not set)"])
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,10 @@ def comparable(column: pa.Array, name: str) -> pa.Array:
             return column.cast(pa.large_string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         pass
-    unique_inverse = getattr(column, "storage", column).dictionary_encode()
-    values = unique_inverse.dictionary.cast(kind).to_pylist()
+    distinct = getattr(column, "storage", column).dictionary_encode()
+    values = distinct.dictionary.cast(kind).to_pylist()
     texts = [value.hex() if isinstance(value, bytes) else str(value) for value in values]
-    return pa.array(texts, pa.large_string()).take(unique_inverse.indices)
+    return pa.array(texts, pa.large_string()).take(distinct.indices)
 
 
 def _floats_as_ids(column: pa.Array, name: str) -> pa.Array:
@@ -121,27 +127,12 @@ def encode(column: pa.Array) -> Ids:
         return Ids(used.codes, column.dictionary.take(used.values).cast(pa.large_string()))
     if pa.types.is_integer(column.type) and len(column):
         numbers = column.to_numpy()
-        low, high = int(numbers.min()), int(numbers.max())
-        if high - low < 4 * len(numbers) + 1024:
-            return _encode_dense(numbers, low, high)
+        if int(numbers.max()) - int(numbers.min()) < 4 * len(numbers) + 1024:
+            values, codes = unique_inverse(numbers)  # several times faster than hashing
+            return Ids(codes, pa.array(values, pa.int64()))
     hashed = column.dictionary_encode()
     kind = pa.large_string() if is_text(column) else pa.int64()
     return Ids(hashed.indices.to_numpy().copy(), hashed.dictionary.cast(kind))
-
-
-def _encode_dense(numbers: np.ndarray, low: int, high: int) -> Ids:
-    """Integers in a narrow range index a table, which is several times faster than hashing."""
-    if 0 <= low <= len(numbers):
-        low = 0
-    offsets = np.subtract(numbers, low, dtype=np.int64) if low else numbers
-    present = np.zeros(high - low + 1, bool)
-    present[offsets] = True
-    values = np.flatnonzero(present)
-    if len(values) == len(present):
-        return Ids(offsets.astype(np.int32), pa.array(values + low))
-    code_of = np.empty(len(present), np.int32)
-    code_of[values] = np.arange(len(values), dtype=np.int32)
-    return Ids(code_of[offsets], pa.array(values + low))
 
 
 def changes(column: pa.Array) -> np.ndarray:
@@ -161,3 +152,43 @@ def as_values(column: pa.Array) -> pa.Array:
     """A `comparable` column as plain int64 or large_string."""
     column = decoded(column)
     return column.cast(pa.large_string() if is_text(column) else pa.int64())
+
+
+def stable_hashes(ids: pa.Array) -> np.ndarray:
+    """A 64-bit hash of each `comparable` id, which is the same in every run, and for 7 and "7"."""
+    ids = as_values(ids)
+    if not is_text(ids):
+        values = ids.to_numpy()
+        hashes = pd.util.hash_array(values ^ 0x5BD1E995)  # or the id 0 would have the hash 0
+        if (long := (values >= 10**18) | (values <= -(10**18))).any():  # as text, these stay text
+            hashes[long] = stable_hashes(ids.filter(long).cast(pa.large_string()))
+        return hashes
+    integers = pc.match_substring_regex(ids, PLAIN_INTEGER).to_numpy(zero_copy_only=False)
+    hashes = np.empty(len(ids), np.uint64)
+    hashes[integers] = stable_hashes(ids.filter(integers).cast(pa.int64()))
+    texts = ids.filter(~integers).to_numpy(zero_copy_only=False)
+    hashes[~integers] = pd.util.hash_array(texts, categorize=False)
+    return hashes
+
+
+def visitor_hashes(column: pa.Array) -> np.ndarray | None:
+    """The `stable_hashes` of users or sessions, with 0 for nobody; None if these are not ids."""
+    column = decoded(column)
+    known = column.is_valid().to_numpy(zero_copy_only=False)
+    hashes = np.zeros(len(column), np.uint64)
+    if not known.any():
+        return hashes
+    present = column.drop_null()
+    try:
+        ids = encode(comparable(present, ""))
+    except RowError:  # floats that have lost digits still tell most people apart
+        ids = encode(present.cast(pa.large_string()))
+    except DataError:
+        return None
+    distinct = stable_hashes(ids.values)
+    if is_text(ids.values):
+        words = words_of(ids.values)
+        nobody = pc.or_(words.is_null(), pc.is_in(words, _NOBODY.cast(words.type)))
+        distinct[nobody.to_numpy(zero_copy_only=False)] = 0
+    hashes[known] = distinct[ids.codes]
+    return hashes

@@ -4,18 +4,26 @@ import copy
 import html
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.arrays import ranges
-from bayesclick.data.columns import Roles, RowError, columns_of
-from bayesclick.data.parsing.grouping import starts_of
-from bayesclick.data.parsing.lists import explode, holds_lists
-from bayesclick.data.parsing.results import read_clicks, read_features, read_rankings
-from bayesclick.data.parsing.times import chronological
+from bayesclick.data.arrays import ranges, unique_inverse
+from bayesclick.data.columns import Roles, RowError, columns_of, to_arrow
+from bayesclick.data.ids import Ids, visitor_hashes
+from bayesclick.data.parsing import queries, results, shapes, totals
+from bayesclick.data.parsing.grouping import repeated_rows, starts_of
+from bayesclick.data.parsing.results import Settings
+from bayesclick.data.parsing.times import chronological, page_seconds
+from bayesclick.data.splitting import order_without_times
 from bayesclick.errors import DataError
+
+_OF_VISITS = ("time", "user", "session")
+_BY_PAGE = ("page_ids", "query", "written_query", "written_ids", "page_files")
+_BY_ROW = ("doc", "rank", "average_rank", "impressions", "click", "satisfied")
+_DEFAULTS = vars(Roles()) | vars(Settings())
 
 
 class ClickLog:
@@ -23,42 +31,67 @@ class ClickLog:
 
     Parameters
     ----------
-    frame : pandas.DataFrame or pyarrow.Table
-        One row for each result shown, in any order; or one row a page, with lists.
+    frame : table
+        A pandas DataFrame, or any table with ``__arrow_c_stream__`` (Arrow, Polars, DuckDB). It has
+        one row for each result shown, in any order; or one row a page, with lists; or totals.
         Columns not named below are features.
-    page, doc : str
-        The columns with the id of the list of results, and of the document.
+    page : str, list of str or None
+        The column with the id of the list of results, or several that identify it together.
+        With None, each row is a lone impression.
+    doc : str or None
+        The document's id. With None, results are told apart only by their features.
     query : str or None
         Without it, the log has one query.
     rank : str or None
         Positions from 0 or from 1. Without it, a page's rows are in rank order.
     click : str or None
         Click counts. Without it, the log holds rankings to predict or simulate.
-    time : str or None
-        A feature that `split` follows. ``timestamp`` is also found by default.
+    impressions : str or None
+        Makes the rows totals: each counts this many impressions, and `click` their clicks.
+        The rank may then be an average.
+    time, user, session : str or None
+        Features that say when a page was shown, to whom, and in which visit. `split` follows the
+        time. ``timestamp``, ``user_id`` and ``session_id`` are also found by default.
     satisfied : str or None
         Marks the clicks that were seen to satisfy, as by a purchase.
     categorical, numeric : sequence of str
         Exceptions to the rule that features of floats, and no others, are numeric.
     first_rank : {0, 1}, optional
-        The top position. By default 0 if any rank in the log is 0, and otherwise 1.
+        The top position. By default 0 if rank 0 is common in the log, and otherwise 1.
     long_dwell : float, optional
         Read the `satisfied` column as dwell times, and count this long or longer as satisfied.
+    fold_queries : bool, optional
+        Whether queries that differ only in letter case or spaces are one query. By default they
+        are, unless they are opaque ids.
 
     Attributes
     ----------
     starts : numpy.ndarray
         Row offsets, shape (pages + 1,). Rows are sorted by page, then by rank.
     page_ids : pyarrow.Array
-        Shape (pages,).
+        Shape (pages,). They are numbers made here unless `has_page_ids`.
+    written_ids, page_files : pyarrow.Array, numpy.ndarray
+        Where ids start again in each file and are named ``file:id``: each page's id as it was
+        written, and the number of its file. Otherwise None.
     query, doc : Ids
-        One query a page, and one document a row.
+        One query a page, and one document a row. `written_query` keeps each page's own spelling.
     rank, click, satisfied : numpy.ndarray
         Shape (rows,). Ranks count from 1. The other two are boolean, or None.
+    impressions, average_rank : numpy.ndarray or None
+        For totals, each row's impressions, and its rank before rounding if any has a fraction.
+        `click` then holds numbers of clicks.
+    lone_results : bool
+        Whether each row stands alone, as totals and lone impressions do, with the rest of its
+        page unknown.
+    first_rank : int or None
+        The top position as the input wrote it, or None if it had no ranks, or no one base.
     order : numpy.ndarray or None
-        The input row of each sorted row, or None if the input was sorted.
+        The input row of each sorted row, or None if the input was sorted. Rows that were left out
+        are not counted.
     features : pandas.DataFrame
         The other columns, in sorted order. Floats are numeric, and the rest categorical.
+    options : dict
+        The reading options that were given.
     report : dict
         Counts of what was repaired or dropped, by reason.
 
@@ -71,47 +104,109 @@ class ClickLog:
 
     def __init__(
         self,
-        frame: pd.DataFrame | pa.Table,
+        frame: Any,
         *,
-        page: str = "page",
+        page: str | Sequence[str] | None = "page",
         query: str | None = "query",
-        doc: str = "doc",
+        doc: str | None = "doc",
         rank: str | None = "rank",
         click: str | None = "click",
         time: str | None = "time",
         satisfied: str | None = "satisfied",
+        user: str | None = "user",
+        session: str | None = "session",
+        impressions: str | None = "impressions",
         categorical: str | Sequence[str] = (),
         numeric: str | Sequence[str] = (),
         first_rank: int | None = None,
         long_dwell: float | None = None,
+        fold_queries: bool | None = None,
     ) -> None:
-        if first_rank not in (None, 0, 1):
-            raise DataError(f"first_rank must be 0 or 1, not {first_rank!r}.")
-        columns = columns_of(frame)
-        roles = Roles(page, query, doc, rank, click, time, satisfied)
-        repairs: Counter[str] = Counter()
-        parents = None
-        if holds_lists(columns, roles):
-            columns, parents = explode(columns, roles, 0, repairs)
-        roles = roles.found_in(list(columns))
-        if long_dwell is not None and roles.satisfied is None:
-            raise DataError("long_dwell= needs the column of dwell times. Name it with satisfied=.")
-        self.report: dict[str, int] = dict(+repairs)
+        key: Any = page
+        roles = Roles(key, query, doc, rank, click, time, satisfied, user, session, impressions)
+        settings = Settings(categorical, numeric, first_rank, long_dwell, fold_queries)
+        report: Counter[str] = Counter()
+        table = shapes.long_form(columns_of(frame), roles, report)
         try:
-            layout, self.query, self.doc, self.rank, self.first_rank = read_rankings(
-                columns, roles, first_rank
-            )
-            self.click, self.satisfied = read_clicks(
-                columns, roles, long_dwell, layout, self.report
-            )
-            features = read_features(columns, roles, categorical, numeric, self.report)
+            self._read(table.columns, table.roles.found_in(list(table.columns)), settings, report)
         except RowError as error:
-            row = error.row if parents is None else parents[error.row]
-            raise RowError(row, error.problem) from None
+            raise error.among(table.source_rows) from None
+        self.options = given_options(vars(roles) | vars(settings))
+
+    @classmethod
+    def of_columns(
+        cls, columns: dict[str, Any], roles: Roles, settings: Settings, report: Counter[str]
+    ) -> Self:
+        """The log of a table that is in the long form, and whose `roles` are its own names."""
+        log = cls.__new__(cls)
+        log._read(columns, roles, settings, Counter(report))
+        return log
+
+    def _read(
+        self, columns: dict[str, Any], roles: Roles, settings: Settings, report: Counter[str]
+    ) -> None:
+        folding = settings.fold_queries
+        layout, written_query, self.doc, rank = results.read_rankings(
+            columns, roles, folding is not False
+        )
         self.starts, self.page_ids, self.order = layout.starts, layout.page_ids, layout.order
+        self.impressions: np.ndarray | None = None
+        self.click: np.ndarray | None
+        self.satisfied: np.ndarray | None = None
+        if roles.impressions is not None:
+            self.impressions, self.click = totals.read_totals(columns, roles, settings.marks)
+        else:
+            self.click, self.satisfied = results.read_clicks(
+                columns, roles, settings.long_dwell, layout, report
+            )
+        features, names = results.read_features(columns, roles, settings, report)
         self.features = _rows_of(features, self.order)
-        self._time = roles.time if roles.time in self.features else None
+        self._roles = {role: names.get(getattr(roles, role) or "") for role in _OF_VISITS}
+
+        if folding is None:
+            folding = not queries.are_opaque(written_query.values, roles.query)
+        self.written_query, self.query, self.folds_queries = written_query, written_query, folding
+        if folding:
+            self.query, report[queries.FOLDED] = queries.in_commonest_spelling(written_query)
+
+        self._kept_rows: np.ndarray | None = None
+        repeats = repeated_rows(layout, rank, self.doc.codes, self.click)
+        if repeats is not None and rank is not None:
+            self._merge(repeats, report)
+            rank = rank[~repeats]
+        try:
+            rank, self.first_rank = results.ranks_from_one(rank, self.starts, settings, report)
+        except RowError as error:
+            raise error.among(self.order) from None
+        self.average_rank = rank if rank.dtype.kind == "f" and (rank % 1).any() else None
+        self.rank = np.floor(rank + 0.5).astype(np.int32) if rank.dtype.kind == "f" else rank
+
+        self.lone_results = roles.page == shapes.LONE_ROW
+        self.has_page_ids = roles.page not in (shapes.LONE_ROW, shapes.LIST_NUMBER)
+        self.written_ids: pa.Array | None = None
+        self.page_files: np.ndarray | None = None
+        self.simulated = False
+        self.options = {}
+        self.report: dict[str, int] = {why: int(count) for why, count in report.items() if count}
         self._stream_rows: np.ndarray | int = 0
+
+    def _merge(self, repeats: np.ndarray, report: Counter[str]) -> None:
+        """Make one result of the sorted rows that give it. It is clicked if any of them is."""
+        assert self.order is not None and self.click is not None
+        firsts = np.flatnonzero(~repeats)
+        click = np.logical_or.reduceat(self.click, firsts)
+        late = int(click.sum() - self.click[firsts].sum())
+        report["late clicks, joined to their pages"] += late
+        report["repeated results, counted once"] += int(repeats.sum()) - late
+        if self.satisfied is not None:
+            self.satisfied = np.logical_or.reduceat(self.satisfied, firsts)
+        self.click, self.doc = click, self.doc.take(firsts)
+        self.starts, self.features = (
+            firsts.searchsorted(self.starts),
+            _rows_of(self.features, firsts),
+        )
+        self._kept_rows, order = unique_inverse(self.order[firsts])
+        self.order = order.astype(np.int64)
 
     def __len__(self) -> int:
         """The number of pages."""
@@ -125,10 +220,42 @@ class ClickLog:
             return rows + self._stream_rows
         return self._stream_rows[rows]
 
+    @property
+    def source_end(self) -> int:
+        """The position in the whole input that follows this chunk's last row."""
+        if isinstance(self._stream_rows, int):
+            return self._stream_rows + len(self.rank)
+        return int(self._stream_rows.max()) + 1
+
+    def users(self) -> np.ndarray | None:
+        """Each page's user as a 64-bit hash, the same in every run; None without such a column.
+
+        0 marks a page with no user, or with a placeholder such as ``anonymous``.
+        """
+        return self._hashes("user")
+
+    def sessions(self) -> np.ndarray | None:
+        """Each page's session, hashed as `users` are."""
+        return self._hashes("session")
+
+    def _hashes(self, role: str) -> np.ndarray | None:
+        name = self._roles[role]
+        if name in self.features:
+            return visitor_hashes(to_arrow(self.features[name].take(self.starts[:-1])))
+        if name == "query":
+            return visitor_hashes(self.written_query.decode())
+        return visitor_hashes(self.page_ids) if name == "page" else None
+
+    def times(self) -> np.ndarray | None:
+        """Each page's time in seconds, or NaN; None if there are none, or they are ambiguous."""
+        name = self._roles["time"]
+        return page_seconds(self.features[name], self.starts) if name in self.features else None
+
     def placed(self, rows: np.ndarray | int) -> "ClickLog":
         """This log as a chunk of a stream: its input rows lie at `rows`, or start there."""
         log = copy.copy(self)
-        log._stream_rows = rows
+        merged = not isinstance(rows, int) and len(rows) > len(self.rank)
+        log._stream_rows = rows[self._kept_rows] if merged else rows  # type: ignore[index]
         return log
 
     def shifted(self, rows: int) -> "ClickLog":
@@ -140,16 +267,22 @@ class ClickLog:
 
         Its rows line up with the result of ``Posterior.predict``.
         """
+        return self._frame(self.query)
+
+    def _frame(self, query: Ids) -> pd.DataFrame:
         page_of_row = np.repeat(np.arange(len(self)), np.diff(self.starts))
         columns = {
             "page": self.page_ids.take(page_of_row).to_pandas(),
-            "query": self.query.take(page_of_row).decode().to_pandas(),
+            "query": query.take(page_of_row).decode().to_pandas(),
             "doc": self.doc.decode().to_pandas(),
-            "rank": self.rank.astype(np.int64),
+            "rank": self.rank.astype(np.int64) if self.average_rank is None else self.average_rank,
         }
-        for name, marks in (("click", self.click), ("satisfied", self.satisfied)):
-            if marks is not None:
-                columns[name] = marks.astype(np.int64)
+        outcomes = {"click": self.click, "satisfied": self.satisfied}
+        if self.impressions is not None:
+            outcomes = {"impressions": self.impressions, "clicks": self.click}
+        for name, values in outcomes.items():
+            if values is not None:
+                columns[name] = values.astype(np.int64)
         frame = pd.DataFrame({**columns, **dict(self.features.items())})
         if self.order is None:
             return frame
@@ -160,6 +293,8 @@ class ClickLog:
     def split(self, fraction: float = 0.25) -> tuple["ClickLog", "ClickLog"]:
         """Hold out the last `fraction` of the pages: the latest, if the log has times.
 
+        Without times, and with rows grouped by query, the last pages of each query are held out.
+
         Returns
         -------
         train, test : ClickLog
@@ -169,9 +304,11 @@ class ClickLog:
         if len(self) < 2:
             raise DataError("A log of one page cannot be split. Give two pages or more.")
         held_out = min(max(round(fraction * len(self)), 1), len(self) - 1)
-        pages = np.arange(len(self))
-        if self._time is not None:
-            pages = chronological(self.features[self._time], self.starts)
+        pages = None
+        if (time := self._roles["time"]) in self.features:
+            pages = chronological(self.features[time], self.starts)
+        if pages is None:
+            pages = order_without_times(self.query.codes, held_out)
         return self.take(pages[:-held_out]), self.take(pages[-held_out:])
 
     def take(self, pages: np.ndarray | Sequence[int] | slice) -> "ClickLog":
@@ -179,36 +316,95 @@ class ClickLog:
         chosen = np.arange(len(self))[pages] if isinstance(pages, slice) else np.asarray(pages)
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
         firsts, ends = self.starts[:-1][chosen], self.starts[1:][chosen]
-        rows = ranges(firsts, ends)
+        chosen, rows = np.where(chosen < 0, chosen + len(self), chosen), ranges(firsts, ends)
         log = self.placed(0)
         log.starts, log.order, log.report = starts_of(ends - firsts), None, dict(self.report)
-        log.page_ids = self.page_ids.take(np.where(chosen < 0, chosen + len(self), chosen))
-        log.query, log.doc, log.rank = self.query.take(chosen), self.doc.take(rows), self.rank[rows]
-        log.click = None if self.click is None else self.click[rows]
-        log.satisfied = None if self.satisfied is None else self.satisfied[rows]
+        for names, places in ((_BY_PAGE, chosen), (_BY_ROW, rows)):
+            for name in names:
+                if (values := getattr(self, name)) is not None:
+                    setattr(log, name, values.take(places))
         log.features = _rows_of(self.features, rows)
+        return log
+
+    def at_whole_ranks(self) -> "ClickLog":
+        """Totals in which a row at an average rank is shared between the two ranks around it.
+
+        A row at 2.3 gives 70% of its impressions and clicks to rank 2, and 30% to rank 3.
+        """
+        if self.average_rank is None or self.impressions is None:
+            return self
+        above, fraction = np.divmod(self.average_rank, 1)
+        between = np.flatnonzero(fraction)
+        log = self.take(np.r_[np.arange(len(self)), between])
+        share = np.r_[1 - fraction, fraction[between]]
+        log.rank, log.average_rank = np.r_[above, above[between] + 1].astype(np.int32), None
+        log.impressions = log.impressions * share
+        log.click = None if log.click is None else log.click * share
         return log
 
     def with_clicks(self, click: np.ndarray, **features: np.ndarray) -> "ClickLog":
         """The same rankings with other clicks, and perhaps more features, in sorted row order."""
+        if self.impressions is not None:
+            raise DataError(
+                "Totals are not rankings, so clicks cannot be drawn on them. Give pages."
+            )
         log = copy.copy(self)
         log.click, log.satisfied, log.report = np.asarray(click, bool), None, {}
+        log.simulated = True
         if log.click.shape != self.rank.shape:
             raise DataError(f"Expected clicks of shape {self.rank.shape}, not {log.click.shape}.")
         if features:
             log.features = self.features.assign(**features)
         return log
 
+    @staticmethod
+    def concat(logs: Sequence["ClickLog"]) -> "ClickLog":
+        """Chunks as one log, with the rows in the order of their `source_rows`."""
+        first = logs[0]
+        if len(logs) == 1:
+            return first
+        if len({log.impressions is None for log in logs}) > 1:
+            raise DataError("Totals and pages cannot be one log. Give them one after the other.")
+        frames, positions, pages = [], [], 0
+        # Page ids may start again in each chunk, and two pages are never merged.
+        ids = pd.concat([log.page_ids.to_pandas() for log in logs])
+        renumber = bool(ids.astype(str).duplicated().any())
+        for log in logs:
+            frame = log._frame(log.written_query)
+            if renumber:
+                frame["page"] = pages + pd.factorize(frame["page"])[0]
+            frames.append(frame)
+            positions.append(
+                log.source_rows[slice(None) if log.order is None else log.order.argsort()]
+            )
+            pages += len(log)
+        frame = pd.concat(frames).take(np.argsort(np.concatenate(positions), kind="stable"))
+        outcomes = {"click": "click", "satisfied": "satisfied"}
+        if first.impressions is not None:
+            outcomes = {"click": "clicks", "impressions": "impressions"}
+        roles = Roles.only(
+            **{role: role for role in ("page", "query", "doc", "rank")},
+            **{role: name for role, name in outcomes.items() if name in frame},
+            **first._roles,
+        )
+        settings = Settings(first_rank=1, fold_queries=first.folds_queries)
+        whole = ClickLog.of_columns(columns_of(frame), roles, settings, Counter())
+        whole.options, whole.first_rank = first.options, first.first_rank
+        whole.has_page_ids = not renumber and all(log.has_page_ids for log in logs)
+        whole.lone_results = any(log.lone_results for log in logs)
+        whole.simulated = all(log.simulated for log in logs)
+        return whole
+
     def _summary(self) -> str:
         sizes = {
-            "pages": len(self),
-            "impressions": len(self.rank),
+            "pages" if self.impressions is None else "totals": len(self),
+            "impressions": len(self.rank) if self.impressions is None else self.impressions.sum(),
             "queries": np.count_nonzero(np.bincount(self.query.codes)),
             "documents": np.count_nonzero(np.bincount(self.doc.codes)),
         }
         if self.click is not None:
-            sizes["clicks"] = np.count_nonzero(self.click)
-        return ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+            sizes["clicks"] = self.click.sum()
+        return ", ".join(f"{size:,.0f} {name}" for name, size in sizes.items())
 
     def _notes(self) -> list[str]:
         notes = [f"{count:,} {reason}" for reason, count in self.report.items()]
@@ -226,6 +422,18 @@ class ClickLog:
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"<p><b>ClickLog</b>: {self._summary()}</p><ul>{notes}</ul>{head}</div>"
         )
+
+
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
+    """The reading options that differ from the defaults, as values that JSON can hold."""
+
+    def plain(value: Any) -> Any:
+        if pd.api.types.is_list_like(value):
+            return list(map(plain, value))
+        return value.item() if isinstance(value, np.generic) else value
+
+    given = {name: plain(value) for name, value in options.items()}
+    return {name: value for name, value in given.items() if value != plain(_DEFAULTS.get(name))}
 
 
 def _rows_of(frame: pd.DataFrame, rows: np.ndarray | None) -> pd.DataFrame:

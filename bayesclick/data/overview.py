@@ -9,9 +9,9 @@ import pandas as pd
 
 from bayesclick.data import pair_stats
 from bayesclick.data.arrays import unique_inverse
-from bayesclick.data.columns import MAX_RANK
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
+from bayesclick.data.numbers import MAX_RANK
 
 _FEW_CLICKS = 100
 _FEW_IMPRESSIONS = 3
@@ -22,25 +22,27 @@ def overview(logs: Iterable[ClickLog]) -> dict[str, Any]:
     """A log's sizes, its click rate by rank, its readers' report, and cautions about it."""
     encoder, keys, counts = Encoder(), np.empty(0, np.int64), np.empty((4, 0))
     totals, report, features, longest = Counter[str](), Counter[str](), dict[str, str](), 0
-    by_rank = np.zeros((2, MAX_RANK + 2), np.int64)
+    by_rank = np.zeros((2, MAX_RANK + 2))
     for log in logs:
+        totals.update(_totals(log))
+        log = log.at_whole_ranks()
         encoder, rows = encoder.encode(log)
         keys, places = unique_inverse(np.r_[keys, rows.keys])
         new = rows.pair_counts()[: len(counts)]
         counts = np.stack([np.bincount(places, x) for x in np.c_[counts, new]])
-        by_rank += [np.bincount(x, minlength=MAX_RANK + 2) for x in (log.rank, _clicked_ranks(log))]
-        totals.update(_totals(log))
+        by_rank[0] += np.bincount(log.rank, log.impressions, MAX_RANK + 2)
+        by_rank[1] += 0 if log.click is None else np.bincount(log.rank, log.click, MAX_RANK + 2)
         report.update(log.report)
         features |= {str(name): _kind(column) for name, column in log.features.items()}
         longest = max(longest, int(np.diff(log.starts).max()))
 
     ranks = np.flatnonzero(by_rank[0])
-    table = pd.DataFrame({"rank": ranks, "impressions": by_rank[0, ranks]})
+    table = pd.DataFrame({"rank": ranks, "impressions": by_rank[0, ranks].round().astype(int)})
     if "clicks" in totals:
         table["click_rate"] = by_rank[1, ranks] / by_rank[0, ranks]
     facts = {
         "pages": totals["pages"],
-        "impressions": int(by_rank[0].sum()),
+        "impressions": round(by_rank[0].sum()),
         "queries": len(encoder.vocabularies["query"]),
         "documents": len(encoder.vocabularies["doc"]),
         "pairs": len(keys),
@@ -52,18 +54,16 @@ def overview(logs: Iterable[ClickLog]) -> dict[str, Any]:
         "by_rank": table,
         "report": dict(report),
     }
-    obstacle = _obstacle(facts)
-    cautions = [obstacle] if obstacle else _cautions(facts, counts)
-    return facts | {"fit_to_model": not obstacle, "cautions": cautions}
-
-
-def _clicked_ranks(log: ClickLog) -> np.ndarray:
-    return log.rank[:0] if log.click is None else log.rank[log.click]
+    unfit = obstacle(facts["clicks"], facts["impressions"])
+    cautions = [unfit] if unfit else _cautions(facts, counts)
+    return facts | {"fit_to_model": not unfit, "cautions": cautions}
 
 
 def _totals(log: ClickLog) -> dict[str, int]:
     totals = {"pages": len(log)}
-    if log.click is not None:
+    if log.click is not None and log.lone_results:
+        totals["clicks"] = int(log.click.sum())
+    elif log.click is not None:
         clicks = np.add.reduceat(log.click, log.starts[:-1], dtype=np.int32)
         totals["clicks"] = int(clicks.sum())
         totals["pages_without_click"] = int((clicks == 0).sum())
@@ -79,13 +79,13 @@ def _kind(column: pd.Series) -> str:
     return "numeric" if pd.api.types.is_float_dtype(column.dtype) else "categorical"
 
 
-def _obstacle(facts: dict[str, Any]) -> str | None:
-    """Why no model can learn from the log."""
-    if facts["clicks"] is None:
+def obstacle(clicks: float | None, impressions: float) -> str | None:
+    """Why no model can learn from a log with these totals, if none can."""
+    if clicks is None:
         return "It has no click column. It can serve as rankings to predict or simulate."
-    if not facts["clicks"]:
+    if not clicks:
         return "It has no clicks. Check which column, or which actions, hold them."
-    if facts["clicks"] == facts["impressions"]:
+    if clicks == impressions:
         return "Every result is clicked. A model also needs those that were shown and passed over."
     return None
 
@@ -101,9 +101,9 @@ def _cautions(facts: dict[str, Any], counts: np.ndarray) -> list[str]:
             facts["median_impressions"] < _FEW_IMPRESSIONS
         ),
         "Every page has a click. If pages without one were filtered out, relevance will come out "
-        "too high.": not facts["pages_without_click"],
+        "too high.": facts["pages_without_click"] == 0,
         "Every page has one result. Check that the page column names a whole list of results.": (
-            facts["longest_page"] == 1
+            facts["longest_page"] == 1 and facts["pages_without_click"] is not None
         ),
         "It has one query, so each document gets one relevance.": facts["queries"] == 1,
     }

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from bayesclick.data.columns import find, listed
+from bayesclick.data.columns import require
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError
 
@@ -38,17 +38,13 @@ def similarity_to_others(log: ClickLog, text: str, vectors: Sequence[str]) -> np
 
 
 def _column(log: ClickLog, name: str) -> pd.Series:
-    if (found := find(name, list(log.features))) is None:
-        raise DataError(
-            f"Similarity needs the column {name!r}; name yours with text= or vectors=. "
-            f"The features are: {listed(list(log.features))}."
-        )
-    return log.features[found]
+    advice = "Similarity needs it; name yours with text= or vectors=."
+    return log.features[require(name, list(log.features), advice)]
 
 
 def _words(texts: pd.Series) -> sparse.csr_array:
-    codes, unique_inverse = pd.factorize(texts)
-    tokens = [sorted(set(_TOKEN.findall(str(text).casefold()))) for text in unique_inverse] + [[]]
+    codes, distinct = pd.factorize(texts)
+    tokens = [sorted(set(_TOKEN.findall(str(text).casefold()))) for text in distinct] + [[]]
     words, vocabulary = pd.factorize(np.array([word for each in tokens for word in each], object))
     cells = np.ones(len(words)), words, np.cumsum([0, *map(len, tokens)])
     return sparse.csr_array(cells, (len(tokens), len(vocabulary) + 1))[codes]

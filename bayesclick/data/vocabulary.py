@@ -7,7 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_INTEGER = r"^(0|-?[1-9][0-9]{0,17})$"
+from bayesclick.data.ids import PLAIN_INTEGER
+from bayesclick.data.parsing import queries
+
 _MOST_CHUNKS = 64
 
 
@@ -16,15 +18,42 @@ class Vocabulary:
     """Ids in the order in which they arrived. The integer 7 and the text "7" are one id.
 
     A grown vocabulary shares its memory with the one it came from, which stays as it was.
+
+    Attributes
+    ----------
+    values
+        The id of each code.
+    keys
+        In a vocabulary of folded queries, the same ids in lower case and with single spaces. A
+        query then gets the code of any known spelling.
     """
 
     values: pa.ChunkedArray = field(default_factory=lambda: pa.chunked_array([], pa.int64()))
+
+    keys: "Vocabulary | None" = None
+
+    @classmethod
+    def of(cls, values: pa.ChunkedArray, folded: bool) -> "Vocabulary":
+        """The vocabulary whose codes stand for `values`."""
+        return cls(values, cls(queries.folded(values)) if folded else None)
+
+    @classmethod
+    def empty(cls, folded: bool) -> "Vocabulary":
+        """A vocabulary with no ids yet."""
+        return cls.of(cls().values, folded)
+
+    @property
+    def folded(self) -> bool:
+        """Whether ids that differ only in letter case or spaces are one."""
+        return self.keys is not None
 
     def __len__(self) -> int:
         return len(self.values)
 
     def extend(self, ids: pa.Array) -> tuple["Vocabulary", np.ndarray]:
         """The vocabulary with any new ones among the distinct `ids`, and the code of each."""
+        if self.keys is not None:
+            return self._extend_folded(self.keys, ids)
         if not len(self):
             return Vocabulary(pa.chunked_array([ids])), np.arange(len(ids))
         known, ids = self._alike(ids)
@@ -36,10 +65,17 @@ class Vocabulary:
         if not len(new):
             return Vocabulary(known), codes
         codes[new] = len(known) + np.arange(len(new))
-        chunks = [*known.chunks, ids.take(new)]
-        if len(chunks) > _MOST_CHUNKS:
-            chunks = [chunks[0], pa.concat_arrays(chunks[1:])]
-        return Vocabulary(pa.chunked_array(chunks)), codes
+        return Vocabulary(_appended(known, ids.take(new))), codes
+
+    def _extend_folded(self, keys: "Vocabulary", ids: pa.Array) -> tuple["Vocabulary", np.ndarray]:
+        distinct = queries.folded(ids).dictionary_encode("encode")
+        keys, codes = keys.extend(distinct.dictionary)
+        codes = codes[distinct.indices.to_numpy()]
+        used, first = np.unique(codes, return_index=True)
+        if not len(self):
+            return Vocabulary(pa.chunked_array([ids.take(first)]), keys), codes
+        known, new = self._alike(ids.take(first[used >= len(self)]))
+        return Vocabulary(_appended(known, new) if len(new) else self.values, keys), codes
 
     def _alike(self, ids: pa.Array) -> tuple[pa.ChunkedArray, pa.Array]:
         """Both sets of ids in one type: integers if that loses nothing, and otherwise text."""
@@ -47,9 +83,16 @@ class Vocabulary:
             return self.values, ids
         text = ids.cast(pa.large_string())
         integers = pa.types.is_integer(self.values.type)
-        if integers and pc.all(pc.match_substring_regex(text, _INTEGER), min_count=0).as_py():
+        if integers and pc.all(pc.match_substring_regex(text, PLAIN_INTEGER), min_count=0).as_py():
             return self.values, text.cast(pa.int64())
         return self.values.cast(pa.large_string()), text
+
+
+def _appended(known: pa.ChunkedArray, new: pa.Array) -> pa.ChunkedArray:
+    chunks = [*known.chunks, new]
+    if len(chunks) > _MOST_CHUNKS:
+        chunks = [chunks[0], pa.concat_arrays(chunks[1:])]
+    return pa.chunked_array(chunks)
 
 
 def as_ids(labels: pd.Series) -> pa.Array:

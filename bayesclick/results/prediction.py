@@ -98,6 +98,8 @@ def predict(fit: FitState, source: Any, conditional: bool, logged: bool) -> np.n
         if not len(result) and log.order is None and rows[-1] == len(rows) - 1:
             result = values
             continue
-        result.resize(max(len(result), rows.max() + 1), refcheck=False)
+        filled = len(result)
+        result.resize(max(filled, rows.max() + 1), refcheck=False)
+        result[filled:] = -1
         result[rows] = values
-    return result
+    return result if result.min() >= 0 else result[result >= 0]  # repeated rows were merged

@@ -38,7 +38,8 @@ def shuffled_rows(draw):
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(shuffled_rows())
 def test_any_table_is_sorted_into_pages_and_comes_back(rows):
-    log = ClickLog(pd.DataFrame(rows, columns=["page", "query", "doc", "rank", "click"]))
+    frame = pd.DataFrame(rows, columns=["page", "query", "doc", "rank", "click"])
+    log = ClickLog(frame, fold_queries=False, first_rank=int(frame["rank"].min() > 0))
     shift = int(min(row[3] for row in rows) == 0)
     expected = [(*row[:3], row[3] + shift, int(row[4] > 0)) for row in rows]
     assert list(log.to_pandas().itertuples(index=False, name=None)) == expected
@@ -226,7 +227,7 @@ def test_a_list_a_page():
         [2, 8, "c", 2, 1],
     ]
     assert sorted(log.report.values()) == [1, 1]
-    with pytest.raises(DataError, match=r"Row 2.*'click' has 2 entries for 1"):
+    with pytest.raises(DataError, match=r"Row 2.*'clicks' has 2 entries for 1"):
         ClickLog(frame.assign(clicks=[[0, 1], [], [1, 0]]))
     with pytest.raises(DataError, match=r"Row 0.*not a count"):
         ClickLog(frame.assign(clicks=[[0, -1], [], [1]]))

@@ -6,7 +6,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import RowError, decoded, find, listed, shown, to_arrow, to_chunks
+from bayesclick.data import numbers
+from bayesclick.data.columns import (
+    RowError,
+    decoded,
+    find,
+    is_text,
+    listed,
+    shown,
+    to_arrow,
+    to_chunks,
+)
 from bayesclick.data.parsing.spelling import strays_among_numbers
 from bayesclick.errors import DataError
 
@@ -34,24 +44,25 @@ def typed_features(
     rows: int,
     categorical: str | Sequence[str],
     numeric: str | Sequence[str],
-    report: dict[str, int] | None = None,
+    report: dict[str, int],
 ) -> pd.DataFrame:
     """A table whose float columns are exactly the numeric features.
 
     `report` gains a count of the cells that keep a column of numbers from being read as one.
     """
     categories = named_features(categorical, list(columns), "categorical")
-    numbers = named_features(numeric, list(columns), "numeric")
-    if both := categories & numbers:
+    quantities = named_features(numeric, list(columns), "numeric")
+    if both := categories & quantities:
         raise DataError(f"categorical= and numeric= both name {listed(sorted(both))}. Choose one.")
     typed = {}
     for name, column in columns.items():
         series = _as_series(column)
-        if name in numbers:
+        if name in quantities:
             series = _as_numbers(series, name)
         elif pd.api.types.is_float_dtype(series.dtype):
             series = _from_floats(series, name in categories)
-        elif report is not None and name not in categories:
+        elif name not in categories:
+            series = _from_amounts(series)
             report.update(_strays(series, name))
         typed[name] = series
     return pd.DataFrame(typed, index=pd.RangeIndex(rows))
@@ -77,6 +88,18 @@ def _as_series(column: pd.Series | pa.ChunkedArray) -> pd.Series:
 
 
 _FRACTIONAL = ("floating", "decimal", "mixed-integer-float")
+
+
+def _from_amounts(series: pd.Series) -> pd.Series:
+    """Text such as ``$19.99`` or ``3.2%`` as numbers. No type of any format holds those."""
+    sample = series.iloc[:: len(series) // 1000 + 1]
+    if not pd.api.types.is_string_dtype(series.dtype) or not is_text(text := to_arrow(sample)):
+        return series
+    words = numbers.words_of(text)
+    if not numbers.has_units(words) or numbers.parse_words(words).unreadable.any():
+        return series
+    values, unreadable, _ = numbers.parse(series)
+    return series if unreadable.any() else pd.Series(values)
 
 
 def _strays(series: pd.Series, name: str) -> dict[str, int]:
@@ -114,10 +137,9 @@ def _from_floats(series: pd.Series, categorical: bool) -> pd.Series:
 def _as_numbers(series: pd.Series, name: str) -> pd.Series:
     if pd.api.types.is_datetime64_any_dtype(series.dtype):
         return (series - pd.Timestamp(0, tz=series.dt.tz)).dt.total_seconds()
-    if not pd.api.types.is_numeric_dtype(series.dtype):
-        series = series.astype(object)
-    numbers = pd.to_numeric(series, errors="coerce").astype(np.float64)
-    wrong = (numbers.isna() & series.notna()).to_numpy()
+    values, wrong, ambiguous = numbers.parse(series)
+    if ambiguous >= 0:
+        raise numbers.ambiguity(series, name, ambiguous)
     if wrong.any():
         row = int(wrong.argmax())
         raise RowError(
@@ -125,4 +147,4 @@ def _as_numbers(series: pd.Series, name: str) -> pd.Series:
             f"column {name!r} holds {shown(series.iloc[row])}, which is not a number. "
             "Correct the cell, or leave the column out of numeric=.",
         )
-    return numbers
+    return pd.Series(values, dtype=np.float64)

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from bayesclick.data.columns import RowError, shown
+from bayesclick.data.columns import RowError, decoded, shown
 from bayesclick.data.ids import Ids, as_values, changes, encode, runs
+from bayesclick.data.parsing.queries import folded
 
 MAX_PAGE_LENGTH = 1000
 
@@ -63,8 +65,6 @@ def arrange(page: pa.Array, rank: np.ndarray | None) -> Layout:
         key += rank
     layout = Layout(starts, as_values(heads), stable_order(key))
     _refuse_long_pages(layout)
-    if rank is not None:
-        _refuse_shared_ranks(layout, rank[layout.order])
     return layout
 
 
@@ -81,11 +81,15 @@ def stable_order(key: np.ndarray) -> np.ndarray:
     return packed
 
 
-def query_of_pages(query: pa.Array, layout: Layout) -> Ids:
+def query_of_pages(query: pa.Array, layout: Layout, any_spelling: bool) -> Ids:
     """One query a page, from one a row."""
     if layout.order is not None:
         query = query.take(layout.order)
     differs = _within_pages(changes(query), layout.starts)
+    if any_spelling and differs.any():
+        rows = np.flatnonzero(differs)
+        above, below = (folded(decoded(query.take(each))) for each in (rows, rows + 1))
+        differs[rows] = pc.not_equal(above, below).to_numpy(zero_copy_only=False)
     if differs.any():
         row = int(differs.argmax()) + 1
         raise RowError(
@@ -127,13 +131,31 @@ def _refuse_long_pages(layout: Layout) -> None:
         )
 
 
-def _refuse_shared_ranks(layout: Layout, rank: np.ndarray) -> None:
+def repeated_rows(
+    layout: Layout, rank: np.ndarray | None, doc: np.ndarray, click: np.ndarray | None
+) -> np.ndarray | None:
+    """Which sorted rows give the result of the row before them again, or None if none does.
+
+    Overlapping exports and late clicks do that. Two pages under one id do not: they differ in a
+    document, or each has a click that the other lacks. Those are refused.
+    """
+    if rank is None or layout.order is None:  # rows that were in order share no rank
+        return None
     shared = _within_pages(rank[1:] == rank[:-1], layout.starts)
-    if shared.any():
-        row = int(shared.argmax()) + 1
+    if not shared.any():
+        return None
+    conflicts = shared & (doc[1:] != doc[:-1])
+    if click is None:
+        conflicts = shared  # rankings to predict must keep every row
+    elif not conflicts.any():
+        gained, lost = shared & click[1:] & ~click[:-1], shared & click[:-1] & ~click[1:]
+        conflicts = lost if gained.any() else conflicts
+    if conflicts.any():
+        row = int(conflicts.argmax()) + 1
         raise RowError(
             layout.source_row(row),
             f"page {layout.page_at(row)} has two results at rank {rank[row]} "
-            f"({shared.sum():,} such rows). Remove repeated rows, or give each list of results "
-            "its own page id.",
+            f"({shared.sum():,} such rows). Give each list of results its own page id, which may "
+            "be several columns, as in page=['session', 'query'].",
         )
+    return np.r_[False, shared]

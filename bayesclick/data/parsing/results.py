@@ -1,37 +1,60 @@
-"""From a table's columns to a log's checked arrays, sorted by page and then by rank."""
+"""From the columns of a long table to checked arrays, sorted by page and then by rank."""
 
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bayesclick.data import numbers
 from bayesclick.data.arrays import ranges
-from bayesclick.data.columns import Roles, RowError, counts, flags, ranks, to_arrow, to_chunks
+from bayesclick.data.columns import Roles, RowError, to_chunks
 from bayesclick.data.ids import Ids, encode, read_ids
 from bayesclick.data.parsing.features import typed_features
 from bayesclick.data.parsing.grouping import Layout, arrange, query_of_pages
 from bayesclick.errors import DataError
 
 _STANDARD_NAMES = ("page", "query", "doc", "rank", "click", "satisfied")
+# Where ranks count from 0, about as many rows have rank 0 as rank 1.
+_STRAY_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How the values in the columns are read. Most are arguments of `ClickLog`."""
+
+    categorical: str | Sequence[str] = ()
+    numeric: str | Sequence[str] = ()
+    first_rank: int | None = None
+    long_dwell: float | None = None
+    fold_queries: bool | None = None
+    marks: numbers.Marks = numbers.UNMARKED
+    base_is_checked: bool = False  # `first_rank` was found in the whole log, of which this is part
+
+    def __post_init__(self) -> None:
+        if self.first_rank not in (None, 0, 1):
+            raise DataError(f"first_rank must be 0 or 1, not {self.first_rank!r}.")
+        if self.fold_queries not in (None, True, False):
+            raise DataError(f"fold_queries must be True or False, not {self.fold_queries!r}.")
 
 
 class Rankings(NamedTuple):
-    """What each page showed. Ranks count from 1; the input's counted from `first_rank`."""
+    """What each page showed. The ranks are as they were written, or None if there were none."""
 
     layout: Layout
     query: Ids
     doc: Ids
-    rank: np.ndarray
-    first_rank: int
+    rank: np.ndarray | None
 
 
-def read_rankings(columns: dict[str, Any], roles: Roles, first_rank: int | None) -> Rankings:
-    """The pages that the rows make up."""
-    if not len(columns[str(roles.doc)]):
+def read_rankings(columns: dict[str, Any], roles: Roles, any_spelling: bool) -> Rankings:
+    """The pages that the rows make up. With `any_spelling`, a page may spell its query two ways."""
+    rows = len(columns[str(roles.page)])
+    if not rows:
         raise DataError("The log is empty: it has no rows. Give one row for each result shown.")
 
     def ids(name: Any) -> pa.Array:
@@ -39,32 +62,54 @@ def read_rankings(columns: dict[str, Any], roles: Roles, first_rank: int | None)
 
     # Numbering the documents takes as long as all the rest, and Arrow lets other threads run.
     with ThreadPoolExecutor(1) as pool:
-        numbering = pool.submit(lambda: encode(ids(roles.doc)))
-        written = _parsed(columns, roles.rank, ranks)
-        layout = arrange(ids(roles.page), written)
-        if roles.query is None:
-            query = Ids(np.zeros(len(layout.page_ids), np.int32), pa.array([""], pa.large_string()))
-        else:
-            query = query_of_pages(ids(roles.query), layout)
+        numbering = pool.submit(lambda: encode(ids(roles.doc)) if roles.doc else _unnamed(rows))
+        rank = None
+        if roles.rank is not None:
+            rank = numbers.ranks(columns[roles.rank], roles.rank, roles.impressions is not None)
+        layout = arrange(ids(roles.page), None if roles.impressions else rank)
+        query = _unnamed(len(layout.page_ids))
+        if roles.query is not None:
+            query = query_of_pages(ids(roles.query), layout, any_spelling)
         docs = numbering.result()
     doc = Ids(layout.sorted(docs.codes), docs.values)
-    return Rankings(layout, query, doc, *_from_one(written, first_rank, layout))
+    return Rankings(layout, query, doc, None if rank is None else layout.sorted(rank))
 
 
-def _from_one(
-    written: np.ndarray | None, first_rank: int | None, layout: Layout
-) -> tuple[np.ndarray, int]:
+def _unnamed(size: int) -> Ids:
+    return Ids(np.zeros(size, np.int32), pa.array([""], pa.large_string()))
+
+
+def top_counts(rank: np.ndarray) -> np.ndarray:
+    """How many of the written ranks are 0 and how many are 1, with averages rounded down."""
+    zeros = np.count_nonzero(rank < 1)
+    return np.array([zeros, np.count_nonzero(rank < 2) - zeros])
+
+
+def rank_base(zeros: int, ones: int) -> int:
+    """The top rank of a log with these `top_counts`. A few stray zeros do not make it 0."""
+    return int(zeros <= _STRAY_SHARE * ones)
+
+
+def ranks_from_one(
+    written: np.ndarray | None, starts: np.ndarray, settings: Settings, report: Counter[str]
+) -> tuple[np.ndarray, int | None]:
+    """The sorted rows' ranks counted from 1, and the base that the written ones had."""
+
+    def places() -> np.ndarray:
+        return ranges(np.ones(len(starts) - 1, int), np.diff(starts) + 1).astype(np.int32)
+
     if written is None:
-        lengths = np.diff(layout.starts)
-        rank = ranges(np.ones(len(lengths), int), lengths + 1).astype(np.int32)
-        return rank, 1 if first_rank is None else first_rank
-    lowest = min(int(written.min()), 1)
-    first_rank = lowest if first_rank is None else first_rank
-    if lowest < first_rank:
-        raise RowError(int(written.argmin()), "the rank is 0, but first_rank is 1. Pass 0.")
-    if first_rank == 0:
+        return places(), None
+    zeros, ones = top_counts(written)
+    base = rank_base(zeros, ones) if settings.first_rank is None else settings.first_rank
+    if base == 0:
         written += 1
-    return layout.sorted(written), first_rank
+    elif zeros:
+        if not (settings.base_is_checked or rank_base(zeros, ones)):
+            raise RowError(int(written.argmin()), "the rank is 0, but first_rank is 1. Pass 0.")
+        report["results at rank 0 where ranks count from 1, moved down to rank 1"] += int(zeros)
+        written = np.maximum(written, places())
+    return written, base
 
 
 def read_clicks(
@@ -72,49 +117,36 @@ def read_clicks(
     roles: Roles,
     long_dwell: float | None,
     layout: Layout,
-    report: dict[str, int],
+    report: Counter[str],
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Which results were clicked, and which of those were seen to satisfy."""
-
-    def count(reason: str, faults: np.ndarray) -> None:
-        if found := int(np.count_nonzero(faults)):
-            report[reason] = found
-
-    clicks = _parsed(columns, roles.click, counts)
-    satisfied = _parsed(columns, roles.satisfied, partial(flags, least=long_dwell))
-    if clicks is None:
+    if long_dwell is not None and roles.satisfied is None:
+        raise DataError("long_dwell= needs the column of dwell times. Name it with satisfied=.")
+    if roles.click is None:
         return None, None
-    count("click counts above 1, read as one click", clicks > 1)
+    clicks = numbers.counts(columns[roles.click], roles.click)
+    report["click counts above 1, read as one click"] += int(np.count_nonzero(clicks > 1))
     click = layout.sorted(clicks > 0)
-    if satisfied is None:
+    if roles.satisfied is None:
         return click, None
-    satisfied = layout.sorted(satisfied)
-    count("satisfied results with no click, not counted", satisfied & ~click)
+    satisfied = layout.sorted(numbers.flags(columns[roles.satisfied], roles.satisfied, long_dwell))
+    report["satisfied results with no click, not counted"] += int((satisfied & ~click).sum())
     return click, satisfied & click
 
 
 def read_features(
-    columns: dict[str, Any],
-    roles: Roles,
-    categorical: str | Sequence[str],
-    numeric: str | Sequence[str],
-    report: dict[str, int],
-) -> pd.DataFrame:
-    """The columns that play no other part, in input order."""
-    taken = [getattr(roles, role) for role in _STANDARD_NAMES]
-    others = {name: column for name, column in columns.items() if name not in taken}
-    features = typed_features(others, len(columns[str(roles.doc)]), categorical, numeric, report)
-    features.columns = pd.Index([_feature_name(name, columns) for name in others], dtype=object)
-    return features
-
-
-def _feature_name(name: str, columns: dict[str, Any]) -> str:
-    """A feature may not hide a standard column in `ClickLog.to_pandas`."""
-    if name in _STANDARD_NAMES:
-        while name in columns:
-            name += "_"
-    return name
-
-
-def _parsed(columns: dict[str, Any], name: str | None, parse: Any) -> Any:
-    return None if name is None else parse(to_arrow(columns[name]), name)
+    columns: dict[str, Any], roles: Roles, settings: Settings, report: Counter[str]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The columns that play no other part, in input order, and each column's name in the log."""
+    standard = [*_STANDARD_NAMES, *(["impressions"] if roles.impressions else [])]
+    names = {getattr(roles, role): role for role in standard}
+    reserved = [*standard, "clicks"] if roles.impressions else standard
+    others = {name: column for name, column in columns.items() if name not in names}
+    rows = len(columns[str(roles.page)])
+    features = typed_features(others, rows, settings.categorical, settings.numeric, report)
+    for name in others:
+        names[name] = name
+        while names[name] in reserved or (names[name] != name and names[name] in columns):
+            names[name] += "_"  # a feature may not hide a standard column in `to_pandas`
+    features.columns = pd.Index([names[name] for name in others], dtype=object)
+    return features, names

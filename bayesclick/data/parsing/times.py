@@ -1,22 +1,40 @@
 """Times, however they are spelled."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import decoded, shown, to_arrow
+from bayesclick.data.columns import decoded, plain, shown, to_arrow
+from bayesclick.data.numbers import words_of
 from bayesclick.errors import DataError
 
+_DAY = 86_400.0
+# Numbers that spell a date, such as 20240131, by the range that each spelling covers.
+_PACKED_DATES = {"%Y%m%d": 1e4, "%Y%m%d%H%M%S": 1e10}
 
-def chronological(times: pd.Series, starts: np.ndarray) -> np.ndarray:
-    """Pages in the order of their earliest time. Ties keep the log's order."""
+
+def page_seconds(times: pd.Series, starts: np.ndarray) -> np.ndarray | None:
+    """Each page's earliest time in seconds, or None unless the column has exactly one reading."""
+    readings = [np.fmin.reduceat(reading, starts[:-1]) for reading in _readings(times)]
+    if not readings or not np.array_equal(readings[0], readings[-1], equal_nan=True):
+        return None
+    return None if np.isnan(readings[0]).all() else readings[0]
+
+
+def chronological(times: pd.Series, starts: np.ndarray) -> np.ndarray | None:
+    """Pages in the order of their earliest time, or None if the times do not differ.
+
+    Ties keep the log's order.
+    """
     orders = []
     for reading in _readings(times):
-        earliest = np.fmin.reduceat(reading, starts[:-1])
-        if np.isnan(earliest).all():
-            return np.arange(len(earliest))
+        earliest = pd.Series(np.fmin.reduceat(reading, starts[:-1]))
+        if not earliest.min() < earliest.max():
+            return None
         # A page with no time stays beside the page before it.
-        orders.append(np.argsort(pd.Series(earliest).ffill().bfill().to_numpy(), kind="stable"))
+        orders.append(np.argsort(earliest.ffill().bfill().to_numpy(), kind="stable"))
     if not orders or not np.array_equal(orders[0], orders[-1]):
         fault = "may put the day or the month first" if orders else "cannot all be read as times"
         raise DataError(
@@ -27,28 +45,54 @@ def chronological(times: pd.Series, starts: np.ndarray) -> np.ndarray:
 
 
 def _readings(times: pd.Series) -> list[np.ndarray]:
-    """Every way to read a column as numbers that grow with time."""
+    """Every way to read a column as seconds."""
     if pd.api.types.is_datetime64_any_dtype(times.dtype):
         return [_seconds(times)]
     if pd.api.types.is_timedelta64_dtype(times.dtype):
         return [times.dt.total_seconds().to_numpy()]
     if pd.api.types.is_numeric_dtype(times.dtype):
-        return [times.to_numpy(np.float64, na_value=np.nan)]
+        return [_from_numbers(times.to_numpy(np.float64, na_value=np.nan), str(times.name))]
     column = decoded(to_arrow(times))
     if pa.types.is_nested(column.type):
         return []
-    codes, unique_inverse = pd.factorize(column.to_pandas())
-    texts = pd.Series(unique_inverse).astype(str).str.strip()
-    return [np.append(reading, np.nan)[codes] for reading in _text_readings(texts)]
+    codes, distinct = pd.factorize(column.to_pandas())
+    texts = pd.Series(distinct).astype(str).str.strip()
+    known = words_of(pa.array(texts, pa.large_string())).is_valid().to_numpy(zero_copy_only=False)
+    places = np.append(np.where(known, known.cumsum() - 1, -1), -1)[codes]
+    # Java writes a zone's name after its offset, as in +02:00[Europe/Paris].
+    texts = texts[known].str.replace(r"\[[\w/+-]+\]$", "", regex=True)
+    with warnings.catch_warnings(action="ignore"):  # pandas warns of what it then refuses
+        readings = _text_readings(texts, str(times.name))
+    return [np.append(reading, np.nan)[places] for reading in readings]
+
+
+def _from_numbers(values: np.ndarray, name: str) -> np.ndarray:
+    """Seconds, from numbers whose unit is shown by their size or by the column's name."""
+    values = np.where(np.isfinite(values), values, np.nan)
+    if np.isnan(values).all():
+        return values
+    low, high = np.nanmin(values), np.nanmax(values)
+    for spelling, year in _PACKED_DATES.items():
+        if 1970 * year < low and high < 2100 * year and not np.nan_to_num(values % 1).any():
+            codes, distinct = pd.factorize(values)
+            dates = pd.to_datetime(
+                distinct.astype(int).astype(str), format=spelling, errors="coerce"
+            )
+            if dates.notna().all():
+                return np.append(_seconds(pd.Series(dates)), np.nan)[codes]
+    if plain(name) in ("day", "days", "date") and high < 1e6:
+        return values * _DAY
+    # Since 1973, seconds, milliseconds, microseconds and nanoseconds have lain in separate ranges.
+    return values / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], values)
 
 
 def _seconds(times: pd.Series) -> np.ndarray:
     return (times - pd.Timestamp(0, tz=times.dt.tz)).dt.total_seconds().to_numpy()
 
 
-def _text_readings(texts: pd.Series) -> list[np.ndarray]:
+def _text_readings(texts: pd.Series, name: str) -> list[np.ndarray]:
     try:
-        return [pd.to_numeric(texts).to_numpy(np.float64)]
+        return [_from_numbers(pd.to_numeric(texts).to_numpy(np.float64), name)]
     except ValueError:
         pass
     try:

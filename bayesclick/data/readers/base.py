@@ -14,7 +14,9 @@ import pyarrow as pa
 from bayesclick.data.columns import Roles, RowError, decoded, find, to_arrow
 from bayesclick.data.ids import comparable
 from bayesclick.data.log import ClickLog
+from bayesclick.data.numbers import Marks
 from bayesclick.data.parsing.features import named_features
+from bayesclick.data.parsing.results import Settings
 from bayesclick.data.parsing.spelling import spelled_categories, spelled_feature, spelled_ids
 from bayesclick.errors import DataError
 
@@ -36,10 +38,18 @@ class Reading:
     long_dwell: float | None = None
     encoding: str = "utf-8"
     decimal: str | None = None
+    fold_queries: bool | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # all that was asked, for the log to keep
+    landmarks: Sequence[str] = ()  # columns, besides those of the roles, that mark the header
     report: Counter[str] = field(default_factory=Counter)
     # The columns that came as text from a format with no types, and its usual decimal mark.
     spelled: set[str] = field(default_factory=set)
     usual_decimal: str = "."
+
+    @property
+    def marks(self) -> Marks:
+        """The marks in the numbers of the file that is being read."""
+        return Marks(self.decimal, self.usual_decimal)
 
     def locate(self, origin: int, unit: str = "row") -> str:
         """Where a row came from, for a message."""
@@ -75,38 +85,50 @@ class Batches(ABC):
     whole_pages = False  # whether pages are known to be contiguous, with distinct ids
 
     @abstractmethod
-    def read(self, keys_only: bool = False) -> Iterator[pa.Table]:
-        """One pass. With `keys_only`, only the page, the rank and `ORIGIN` need be there."""
+    def read(self, only: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """One pass. With `only`, no columns but those of these roles and `ORIGIN` need be there."""
 
-    def to_log(self, table: pa.Table, first_rank: int | None) -> ClickLog:
-        """Validate whole pages. The log takes over the counts made since the last one."""
-        reading, roles = self.reading, self.roles
-        columns = {name: table[name] for name in table.column_names if name != ORIGIN}
+    def to_log(self, table: pa.Table, found_base: int | None = None) -> ClickLog:
+        """Validate whole pages. The log takes over the counts made since the last one.
+
+        `found_base` is the top rank, if it has been found in the whole log.
+        """
+        reading = self.reading
+        settings = Settings(
+            reading.categorical,
+            reading.numeric,
+            reading.first_rank if found_base is None else found_base,
+            reading.long_dwell,
+            reading.fold_queries,
+            reading.marks,
+            base_is_checked=found_base is not None,
+        )
         with reading.locating(table):
+            columns = {name: table[name] for name in table.column_names if name != ORIGIN}
+            if self.roles.satisfied:  # JSON may leave it out of every record of a chunk
+                columns.setdefault(self.roles.satisfied, pa.nulls(len(table)))
             as_written = named_features(reading.categorical, list(columns), "categorical")
-            for name in [name for name in columns if name in reading.spelled]:
-                columns[name] = self._typed(columns[name], name, name in as_written)
-            log = ClickLog(
-                pa.table(columns),
-                **vars(roles),
-                categorical=reading.categorical,
-                numeric=reading.numeric,
-                first_rank=first_rank,
-                long_dwell=reading.long_dwell,
-            )
-        log.report = dict(+reading.report + Counter(log.report))
+            columns |= self.typed(columns, as_written)
+            log = ClickLog.of_columns(columns, self.roles, settings, reading.report)
+        log.options = reading.options
         reading.report.clear()
         return log
 
-    def _typed(self, column: pa.ChunkedArray, name: str, as_written: bool) -> Any:
+    def typed(self, columns: dict[str, Any], as_written: set[str]) -> dict[str, Any]:
+        """Those of the columns that were spelled as text, in the types that their roles need."""
         reading, roles = self.reading, self.roles
-        if name in (roles.page, roles.query, roles.doc):
-            return spelled_ids(column, name, is_query=name == roles.query)
-        if name in (roles.rank, roles.click):
-            return column
-        if as_written:
-            return spelled_categories(column, name)
-        return spelled_feature(column, name, reading.decimal, reading.usual_decimal)
+        visitors = {roles.user, roles.session} - {find(x, list(columns)) for x in reading.numeric}
+        typed = {}
+        for name, column in columns.items():
+            if name not in reading.spelled or name in (roles.rank, roles.click, roles.impressions):
+                continue
+            if name in (roles.page, roles.query, roles.doc):
+                typed[name] = spelled_ids(column, name, is_query=name == roles.query)
+            elif name in as_written or name in visitors:
+                typed[name] = spelled_categories(column, name)
+            else:
+                typed[name] = spelled_feature(column, name, reading.marks)
+        return typed
 
     def concat(self, tables: list[pa.Table]) -> pa.Table:
         """Batches as one table. Where their types for a column disagree, text holds them all."""

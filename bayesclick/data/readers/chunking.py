@@ -9,7 +9,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from bayesclick.data.ids import changes
+from bayesclick.data.ids import as_values, changes
 from bayesclick.data.log import ClickLog
 from bayesclick.data.parsing.grouping import MAX_PAGE_LENGTH
 from bayesclick.data.readers.base import Batches
@@ -18,7 +18,6 @@ from bayesclick.data.readers.survey import Survey, hashes, page_column, survey
 from bayesclick.errors import DataError
 
 _POSITION = "\0position"
-_REUSED = "page ids used again in another file, kept apart as file:id"
 
 
 def whole(batches: Batches) -> ClickLog:
@@ -35,7 +34,7 @@ def chunked(batches: Batches, rows: int) -> Iterator[ClickLog]:
     if held is not None:
         yield _in_memory(batches, held)
         return
-    found = survey(batches, batches.read(keys_only=True))
+    found = survey(batches, batches.read)
     count = math.ceil(found.rows / rows)
     tables = _unchanged(batches, found)
     if found.scattered:
@@ -70,23 +69,34 @@ def _in_memory(batches: Batches, tables: list[pa.Table]) -> ClickLog:
     if not tables:
         raise batches.reading.empty()
     plain = batches.whole_pages or len(batches.reading.files) == 1
-    return _to_log(batches, tables, None if plain else survey(batches, tables))
+    return _to_log(batches, tables, None if plain else survey(batches, lambda _: tables))
 
 
 def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> ClickLog:
     """Empties `tables`, so that they are freed before the log is used."""
     table = batches.concat(tables)
     tables.clear()
-    first_rank = batches.reading.first_rank
     if found is None:
-        return batches.to_log(table, 1 if batches.whole_pages else first_rank)
-    if found.reused_ids:
-        name = str(batches.roles.page)
-        ids = found.distinct_pages(table, page_column(batches, table), list(batches.reading.files))
-        table = table.set_column(table.column_names.index(name), name, ids)
-        if not found.reported:
-            batches.reading.report[_REUSED], found.reported = found.reused_ids, True
-    return batches.to_log(table, found.first_rank if first_rank is None else first_rank)
+        return batches.to_log(table)
+    if not found.reported:
+        batches.reading.report.update(found.report)
+        found.reported = True
+    table, base = found.with_one_base(batches, table)
+    if not found.reused_ids:
+        log = batches.to_log(table, base)
+    else:
+        name, written = str(batches.roles.page), page_column(batches, table)
+        ids = found.distinct_pages(table, written, list(batches.reading.files))
+        log = batches.to_log(table.set_column(table.column_names.index(name), name, ids), base)
+        # A log has its pages in the order in which they first appear.
+        firsts = np.sort(np.unique(ids.indices.to_numpy(), return_index=True)[1])
+        log.written_ids, log.page_files = (
+            as_values(written.take(firsts)),
+            found.owners(table)[firsts],
+        )
+    if found.bases is not None:
+        log.first_rank = None
+    return log
 
 
 def _in_sequence(
@@ -104,8 +114,10 @@ def _in_sequence(
                 raise batches.reading.empty()
             return
         size = held if held <= rows else _page_end(batches, list(waiting), found, rows)
-        yield _to_log(batches, _pop(waiting, size), found).placed(done)
-        held, done = held - size, done + size
+        log = _to_log(batches, _pop(waiting, size), found).placed(done)
+        held, done = held - size, log.source_end
+        yield log
+        del log  # or it would stay in memory while the next chunk is read
 
 
 def _page_end(batches: Batches, tables: list[pa.Table], found: Survey | None, rows: int) -> int:

@@ -1,27 +1,30 @@
 """Tables whose rows stand alone (a keyword and an ad; one impression), as pages of one result."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.columns import Roles, RowError, columns_of, find, listed, plain
+from bayesclick.data.columns import Roles, RowError, columns_of, find, plain, require
 from bayesclick.data.encoder import RESERVED
 from bayesclick.data.log import ClickLog
+from bayesclick.data.numbers import UNMARKED, Marks, parse
 from bayesclick.data.parsing.features import typed_features
+from bayesclick.data.parsing.results import Settings
+from bayesclick.data.parsing.shapes import LONE_ROW, long_form, row_count
 from bayesclick.data.readers.base import ORIGIN
 from bayesclick.data.readers.formats import open_batches
-from bayesclick.data.readers.source import CHUNK_ROWS, Scan
+from bayesclick.data.readers.source import CHUNK_ROWS, Scan, in_sequence, parts
 from bayesclick.data.readers.tables.base import Tables
-from bayesclick.errors import DataError
 
-_NO_ROLES = dict.fromkeys(vars(Roles()))
-_HINTS = {"query": " Name yours with MF(keyword=...).", "doc": " Name yours with MF(ad=...)."}
+_HINTS = {"query": "Name yours with MF(keyword=...).", "doc": "Name yours with MF(ad=...)."}
+_USUAL_NAMES = {
+    "keyword": ("query", "search_keyword", "search_term", "top_queries"),
+    "ad": ("doc", "ad_id", "ad_name"),
+}
 _TAKEN, _SUFFIX = (*RESERVED, "query", "doc"), " (field)"
 
 
@@ -30,11 +33,12 @@ class Cells(ClickLog):
 
 
 def feature_name(column: str) -> str:
-    """What a table without documents calls a column: `rank` is then a feature like any other."""
+    """What a table without ids calls a column: `rank` is then a feature like any other."""
     return f"{column}{_SUFFIX}" if plain(column) in _TAKEN else column
 
 
 def given_name(feature: str) -> str:
+    """The inverse of `feature_name`."""
     return feature.removesuffix(_SUFFIX)
 
 
@@ -44,44 +48,38 @@ def cell_logs(
     categorical: Sequence[str] = (),
     numeric: Sequence[str] = (),
     features: Sequence[str] | None = None,
+    optional: Sequence[str] = (),
+    fold_queries: bool | None = None,
 ) -> Iterator[ClickLog]:
     """The chunks of a table, a log, a path (which is streamed), or an iterable of those.
 
-    `roles` names the columns that play `query`, `doc` or `click`. The others are features: all of
-    them, unless `features` names some.
+    `roles` names the columns that play `query`, `doc`, `click` or `impressions`; with a `click`,
+    totals are found as `ClickLog` finds them. The table may lack those that are `optional`. Its
+    other columns are features: all of them, unless `features` names some.
     """
-    done = 0
-    for part in _parts(source):
-        first = done
-        for log in _Layout(roles, categorical, numeric, features).logs(part):
-            yield log.shifted(first)
-            done += len(log.rank)
-    if not done:
-        raise DataError("The log is empty: it gave no rows. If it is an iterator, it is used up.")
-
-
-def _parts(source: Any) -> Iterator[Any]:
-    if isinstance(source, pd.DataFrame | pa.Table | pa.RecordBatch):
-        yield from [source] if len(source) else []
-    elif isinstance(source, ClickLog | Scan):
-        yield source
-    elif isinstance(source, str | os.PathLike):
-        yield Scan(source, None, {})
-    elif isinstance(source, Iterable) and not isinstance(source, bytes | dict | np.ndarray):
-        for part in source:
-            yield from _parts(part)
-    else:
-        raise DataError(f"Expected a table or a path, not {type(source).__name__}.")
+    layout = _Layout(roles, categorical, numeric, features, optional, fold_queries)
+    return in_sequence(map(layout.logs, parts(source)))
 
 
 @dataclass(frozen=True)
 class _Layout:
     """What each column of a table is for."""
 
-    roles: dict[str, str]
+    roles: dict[str, Any]
     categorical: Sequence[str]
     numeric: Sequence[str]
     features: Sequence[str] | None
+    optional: Sequence[str]
+    fold_queries: bool | None
+
+    @property
+    def has_ids(self) -> bool:
+        return "doc" in self.roles or "query" in self.roles
+
+    @property
+    def wanted(self) -> Roles:
+        totals = "click" in self.roles and not find("impressions", self.features or ())
+        return Roles.only(**{"impressions": "impressions" if totals else None} | self.roles)
 
     def logs(self, part: Any) -> Iterator[ClickLog]:
         if isinstance(part, Scan):
@@ -89,25 +87,27 @@ class _Layout:
         elif isinstance(part, ClickLog):
             yield self._of_log(part.placed(0))
         else:
-            yield self._of_columns(columns_of(part), len(part))
+            yield self._of_columns(columns_of(part))
 
     def _streamed(self, scan: Scan) -> Iterator[ClickLog]:
         opened = open_batches(scan.path, scan.format, scan.options)
-        if not isinstance(opened, Tables) or {"page", "doc"} & {*scan.options}:  # a click log
+        if not isinstance(opened, Tables) or scan.options.get("page"):  # a click log
             yield from map(self._of_log, scan.chunks())
             return
         reading, done = opened.reading, 0
+        nameable = [*self.roles, *(["impressions"] if "click" in self.roles else [])]
         layout = replace(
             self,
-            roles={role: scan.options.get(role) or name for role, name in self.roles.items()},
+            roles=self.roles | {x: scan.options[x] for x in nameable if x in scan.options},
             categorical=(*self.categorical, *reading.categorical),
             numeric=(*self.numeric, *reading.numeric),
+            fold_queries=scan.options.get("fold_queries", self.fold_queries),
         )
         files = _Files(opened, layout)
         for table in files.chunks():
             with reading.locating(table):
-                log = layout._of_columns(files.columns(table), len(table))
-            log.report = dict(+reading.report + Counter(log.report))
+                log = layout.cells(files.columns(table), files.roles, reading.report, reading.marks)
+            log.options = reading.options
             reading.report.clear()
             yield log.placed(done)
             done += len(table)
@@ -116,27 +116,59 @@ class _Layout:
 
     def _of_log(self, log: ClickLog) -> ClickLog:
         wanted = {feature_name(name) for name in self.features or ()}
-        if "doc" in self.roles or (isinstance(log, Cells) and wanted <= {*log.features}):
+        if self.has_ids or (isinstance(log, Cells) and wanted <= {*log.features}):
             return log
         # A log that was made of these cells has their columns beside its own.
         columns = {given_name(name): x for name, x in columns_of(log.to_pandas()).items()}
-        cells = self._of_columns(columns, len(log.rank))
-        cells.report = dict(log.report)
+        outcomes = {"click": "click", "impressions": None}
+        if log.impressions is not None:
+            outcomes = {"click": "click", "impressions": "impressions"}
+        cells = replace(self, roles=self.roles | outcomes)._of_columns(columns)
+        cells.report, cells.options, cells.simulated = dict(log.report), log.options, log.simulated
         return cells.placed(np.sort(log.source_rows))
 
-    def _of_columns(self, columns: dict[str, Any], rows: int) -> Cells:
-        played: dict[str, Any] = {}
-        for role, wanted in self.roles.items():
-            if role != "click" or find(wanted, list(columns)):
-                played[role] = _found(wanted, columns, _HINTS.get(role, ""))
-        values = {name: _bare(columns.pop(name)) for name in dict.fromkeys(played.values())}
-        frame = pd.DataFrame(values | {" page": np.arange(rows), " doc": 0})
-        names: dict[str, Any] = _NO_ROLES | {"page": " page", "doc": " doc"} | played
-        log = Cells(frame, **names)
+    def _of_columns(self, columns: dict[str, Any]) -> Cells:
+        report: Counter[str] = Counter()
+        table = long_form(columns, self.named_in(list(columns)), report)
+        try:
+            return self.cells(table.columns, table.roles, report)
+        except RowError as error:
+            raise error.among(table.source_rows) from None
+
+    def named_in(self, names: list[str]) -> Roles:
+        """The wanted roles, with ``keyword`` and ``ad`` under the names that a table has."""
+        found = {}
+        for role in _HINTS.keys() & self.roles.keys():
+            tried = (self.roles[role], *_USUAL_NAMES.get(self.roles[role], ()))
+            found[role] = next((x for x in tried if x and find(x, names)), self.roles[role])
+        return replace(self.wanted, **found)
+
+    def cells(
+        self, columns: dict[str, Any], roles: Roles, report: Counter[str], marks: Marks = UNMARKED
+    ) -> Cells:
+        """The log of a table in the long form."""
+        rows, wanted = row_count(columns), self.named_in(list(columns))
+        columns = {name: x for name, x in columns.items() if not name.startswith("\0")}
+        played = {}
+        for role in ("query", "doc", "click", "impressions"):
+            name = getattr(roles, role) or (getattr(wanted, role) if role in _HINTS else None)
+            if name is None or not find(name, list(columns)):
+                if role in self.optional and role in _HINTS:
+                    report[f"rows read without the column {name!r}, which the table lacks"] += rows
+                if name is None or role in (*self.optional, "click"):
+                    continue
+            played[role] = require(name, list(columns), _HINTS.get(role, ""))
+        values = {name: columns.pop(name) for name in dict.fromkeys(played.values())}
+        log = Cells.of_columns(
+            values | {LONE_ROW: pa.array(np.arange(rows))},
+            Roles.only(page=LONE_ROW, **played),
+            Settings(fold_queries=self.fold_queries, marks=marks),
+            report,
+        )
         if self.features is not None:
-            columns = {name: columns[_found(name, columns)] for name in self.features}
+            columns = {name: columns[require(name, list(columns))] for name in self.features}
         log.features = typed_features(columns, rows, self.categorical, self.numeric, log.report)
-        if "doc" not in self.roles:
+        if not self.has_ids:
             log.features = log.features.rename(columns=feature_name)
         return log
 
@@ -144,12 +176,16 @@ class _Layout:
 class _Files(Tables):
     """The rows of some files, which need have no pages."""
 
+    keeps_lists = True
+
     def __init__(self, opened: Tables, layout: _Layout) -> None:
-        super().__init__(opened.reading, opened._reader_for, (), tuple(_NO_ROLES))
-        # A header is found by the roles' names; `time` is the role that changes no value.
-        landmark = {"time": layout.features[0]} if layout.features else {}
-        self.reading.roles = Roles(**_NO_ROLES | landmark | layout.roles)
-        self.layout = layout
+        super().__init__(opened.reading, opened.reader_for, (), tuple(vars(Roles())))
+        self.layout, self.reading.roles = layout, layout.wanted
+        self.reading.landmarks = layout.features or ()
+
+    def wanted_roles(self, names: list[str]) -> Roles:
+        """The roles to look for among these columns."""
+        return self.layout.named_in(names)
 
     def chunks(self) -> Iterator[pa.Table]:
         waiting: list[pa.Table] = []
@@ -164,24 +200,11 @@ class _Files(Tables):
     def columns(self, table: pa.Table) -> dict[str, Any]:
         """A chunk's columns, with types for those that are used and were spelled as text."""
         columns = {name: table[name] for name in table.column_names if name != ORIGIN}
-        names, layout = list(columns), self.layout
-        wanted = names if layout.features is None else [*layout.features, *layout.roles.values()]
-        as_written = {find(name, names) for name in layout.categorical}
-        for name in self.reading.spelled & {find(name, names) for name in wanted}:
-            columns[name] = self._typed(columns[name], name, name in as_written)
-        return columns
-
-
-def _found(wanted: str, columns: dict[str, Any], hint: str = "") -> str:
-    if (name := find(wanted, list(columns))) is None:
-        known = listed(list(columns))
-        raise DataError(f"There is no column {wanted!r}. The columns are: {known}.{hint}")
-    return name
-
-
-def _bare(column: Any) -> Any:
-    """Values without the index that would have to line up."""
-    return (column if isinstance(column, pd.Series) else column.to_pandas()).array
+        names, features = list(columns), self.layout.features
+        used = names if features is None else [*features, self.roles.query, self.roles.doc]
+        found = {match: columns[match] for name in used if name and (match := find(name, names))}
+        as_written = {match for name in self.layout.categorical if (match := find(name, names))}
+        return columns | self.typed(found, as_written)
 
 
 def numbers(
@@ -192,8 +215,7 @@ def numbers(
     if found is None:
         return None
     given = log.features[found]
-    plain = given.astype(object) if isinstance(given.dtype, pd.CategoricalDtype) else given
-    values = pd.to_numeric(plain, errors="coerce").to_numpy(float, na_value=np.nan)
+    values = parse(given).values.astype(np.float64)
     bad = ~((values >= low) & (values <= high)) | (whole & (values != values.round()))
     if bad.any():
         row, kind = int(bad.argmax()), "whole number" if whole else "number"

@@ -10,10 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-import pyarrow as pa
-
-from bayesclick.data.columns import Roles, listed
+from bayesclick.data.columns import Roles, in_memory, is_table, listed
+from bayesclick.data.log import given_options
+from bayesclick.data.parsing.results import Settings
 from bayesclick.data.readers.base import Batches, Reading
 from bayesclick.data.readers.events import metarank, ubi
 from bayesclick.data.readers.events.base import Events
@@ -41,7 +40,7 @@ FORMATS = (*_TABLES, *_EVENTS)
 
 _SUFFIXES = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".feather", ".arrow"), "feather"),
+    **dict.fromkeys((".feather", ".arrow", ".arrows", ".ipc"), "feather"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".pkl")
@@ -51,7 +50,7 @@ _JSON_SIGNS = {
 }
 _SHARED_OPTIONS = (
     *("features", "categorical", "numeric"),
-    *("first_rank", "long_dwell", "encoding", "decimal"),
+    *("first_rank", "long_dwell", "encoding", "decimal", "fold_queries"),
 )
 
 
@@ -60,14 +59,18 @@ def open_batches(source: Any, format: str | None, options: dict[str, Any]) -> Ba
     if format is not None and format not in FORMATS:
         raise DataError(f"There is no format {format!r}. The formats are {listed(FORMATS)}.")
     options = dict(options)
+    asked = {name: value for name, value in options.items() if name not in ("clicks", "features")}
     reading = _reading(source, "the table", options)
     # Naming the documents' column says that the file is a table.
     format = format or (None if "doc" in options else _event_format(reading))
+    reading.options = given_options(asked | {"format": format})
     if format in _EVENTS:
         if not all(isinstance(file, Path) for file in reading.files.values()):
             raise DataError(f"The format {format!r} is read from files, not from a table.")
-        _check_options(options, list(inspect.signature(_EVENTS[format]).parameters)[2:], format)
-        return Events(reading, partial(_EVENTS[format], **options))
+        own = list(inspect.signature(_EVENTS[format]).parameters)[2:]
+        _check_options(options, [*own, "user", "session"], format)
+        visitors = {role: options.pop(role) for role in {"user", "session"} & options.keys()}
+        return Events(reading, partial(_EVENTS[format], **options), visitors)
 
     named = {role: options.pop(role) for role in vars(Roles()) if role in options}
     reading.roles = roles = Roles(**named)
@@ -78,8 +81,15 @@ def open_batches(source: Any, format: str | None, options: dict[str, Any]) -> Ba
     if clicks is None:
         return Tables(reading, reader_for)
 
-    shown = replace(reading, roles=replace(roles, click=None, satisfied=None), report=Counter())
-    clicked = replace(reading, roles=replace(roles, query=None, time=None), report=Counter())
+    if roles.page is None or roles.doc is None or named.get("impressions"):
+        raise DataError("clicks= joins two tables by page and document, so it needs both columns.")
+    shown = replace(
+        reading,
+        roles=replace(roles, click=None, satisfied=None, impressions=None),
+        report=Counter(),
+    )
+    joining = {role: getattr(roles, role) for role in ("page", "doc", "rank", "click", "satisfied")}
+    clicked = replace(reading, roles=Roles.only(**joining), report=Counter())
     shown.spelled, clicked.spelled = set(), set()
     clicked.files, clicked.features = _files(clicks, "the table of clicks", clicked.report), None
     load = partial(
@@ -87,12 +97,12 @@ def open_batches(source: Any, format: str | None, options: dict[str, Any]) -> Ba
         impressions=Tables(shown, reader_for),
         clicks=Tables(clicked, reader_for, required=("page",), optional=("doc", "rank")),
     )
-    return Events(reading, load)
+    return Events(reading, load, {})
 
 
 def _files(source: Any, label: str, report: Counter[str]) -> dict[str, Any]:
-    if isinstance(source, pd.DataFrame | pa.Table):
-        return {label: source}
+    if is_table(source):
+        return {label: in_memory(source)}
     if isinstance(source, str | os.PathLike):
         return find_files(source, report)
     several = isinstance(source, list | tuple) and source
@@ -109,8 +119,7 @@ def _reading(source: Any, label: str, options: dict[str, Any]) -> Reading:
             shared[name] = [shared[name]]
     if shared.get("decimal") not in (None, ".", ","):
         raise DataError(f"decimal= must be '.' or ',', not {shared['decimal']!r}.")
-    if shared.get("first_rank") not in (None, 0, 1):
-        raise DataError(f"first_rank must be 0 or 1, not {shared['first_rank']!r}.")
+    Settings(first_rank=shared.get("first_rank"), fold_queries=shared.get("fold_queries"))  # checks
     report: Counter[str] = Counter()
     return Reading(_files(source, label, report), report=report, **shared)
 

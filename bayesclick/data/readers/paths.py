@@ -4,6 +4,7 @@ import bz2
 import codecs
 import glob
 import gzip
+import io
 import lzma
 import os
 import re
@@ -49,9 +50,20 @@ def find_files(source: str | os.PathLike[str], report: Counter[str]) -> dict[str
     for match in map(Path, matches):
         found.update(_files_under(match, report) if match.is_dir() else [match])
     files = sorted((path.absolute() for path in found if path.is_file()), key=_natural_order)
+    _refuse_delta_lake({folder for path in files for folder in path.parents})
     if not files:
         raise DataError(f"There is no log file at {text}. Give a file, a folder or a glob.")
     return short_names(files, Path(text).absolute() if os.path.isdir(text) else None)
+
+
+def _refuse_delta_lake(folders: set[Path]) -> None:
+    for folder in sorted(folders):
+        if os.path.isdir(folder / "_delta_log"):
+            raise DataError(
+                f"{folder} is a Delta Lake table (it has _delta_log), whose folder also holds rows "
+                "that were deleted or rewritten. Load it with a Delta reader, as in "
+                "deltalake.DeltaTable(path).to_pyarrow_table(), and give that table."
+            )
 
 
 def short_names(files: list[Path], root: Path | None = None) -> dict[str, Path]:
@@ -104,13 +116,18 @@ def blocks(path: Path, encoding: str = "utf-8", long_lines: bool = False) -> Ite
 
 def _pieces(path: Path, encoding: str) -> Iterator[bytes]:
     try:
-        recode = codecs.lookup(encoding).name != "utf-8"
+        encoding = codecs.lookup(encoding).name
     except LookupError:
         raise DataError(f"There is no encoding called {encoding!r}.") from None
     try:
         opener = _OPENERS.get(path.suffix.lower(), lambda name: open(name, "rb"))  # noqa: SIM115
-        with opener(str(path)) as file:
-            stream = codecs.EncodedFile(file, "utf-8", encoding) if recode else file
+        with io.BufferedReader(opener(str(path))) as file:
+            if encoding == "utf-8" and file.peek(2)[:2] in (
+                codecs.BOM_UTF16_LE,
+                codecs.BOM_UTF16_BE,
+            ):
+                encoding = "utf-16"
+            stream = file if encoding == "utf-8" else codecs.EncodedFile(file, "utf-8", encoding)
             yield stream.read(max(BLOCK_BYTES, 3)).removeprefix(codecs.BOM_UTF8)
             while piece := stream.read(BLOCK_BYTES):
                 yield piece
@@ -135,7 +152,7 @@ def _checked(block: bytes, path: Path) -> bytes:
         pass
     raise DataError(
         f"{path} is not UTF-8 text. Save it as UTF-8 CSV, or name its encoding, "
-        "as in encoding='cp1252' or encoding='utf-16'."
+        "as in encoding='cp1252'."
     )
 
 

@@ -1,23 +1,26 @@
 """Getting a log, or a stream of logs, from whatever the user has."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bayesclick.data.columns import arrow_batches, in_memory, is_table
 from bayesclick.data.log import ClickLog
 from bayesclick.data.readers.chunking import chunked, whole
 from bayesclick.data.readers.formats import open_batches
 from bayesclick.errors import DataError
 
 CHUNK_ROWS = 5_000_000
+_NOT_SOURCES = (bytes, dict, np.ndarray, pd.Series)
 
-Location: TypeAlias = (
-    str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | pd.DataFrame | pa.Table
-)
+Location: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Any  # or a table
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +50,9 @@ def read_log(path: Location, format: str | None = None, **options: Any) -> Click
 
     Parameters
     ----------
-    path : str, path or list
+    path : str, path, list or table
         A file, a folder or a glob, or a list of those, read as one log. Text may be compressed
-        (.gz, .bz2, .xz, .zst).
+        (.gz, .bz2, .xz, .zst). A table is any that `ClickLog` takes.
     format : str, optional
         ``csv``, ``tsv``, ``parquet``, ``feather``, ``jsonl``, ``ubi``, ``metarank``, ``yandex``,
         ``yandex-personalized`` or ``clickmodels``. Only the last three must be named.
@@ -81,14 +84,46 @@ def scan_log(path: Location, format: str | None = None, **options: Any) -> Scan:
 
     It takes the arguments of `read_log`, and its result goes wherever a log does.
     """
+    # A table's stream may be readable only once, and a scan is read many times.
+    path = in_memory(path) if is_table(path) else path
+    if is_table(options.get("clicks")):
+        options["clicks"] = in_memory(options["clicks"])
     open_batches(path, format, options)  # a wrong path or option fails now, not hours later
     return Scan(path, format, options)
 
 
-def _as_scan(source: str | os.PathLike[str] | Scan, options: dict[str, Any]) -> Scan:
-    scan = source if isinstance(source, Scan) else Scan(source, None, {})
-    merged = {**scan.options, **options}
-    return Scan(scan.path, merged.pop("format", scan.format), merged)
+def parts(source: Any) -> Iterator[ClickLog | Scan | pd.DataFrame | pa.Table]:
+    """Whatever the user gave, as logs, scans and tables. An iterable is read as they are needed."""
+    if isinstance(source, ClickLog | Scan | pd.DataFrame | pa.Table):
+        yield source
+    elif isinstance(source, str | os.PathLike):
+        yield Scan(source, None, {})
+    elif is_table(source):
+        yield from _streamed(arrow_batches(source))
+    elif isinstance(source, Iterable) and not isinstance(source, _NOT_SOURCES):
+        for part in chain.from_iterable(map(parts, source)):
+            if isinstance(part, ClickLog | Scan) or len(part):
+                yield part
+    else:
+        raise DataError(f"Expected a log, a table or a path, not {type(source).__name__}.")
+
+
+def _streamed(stream: pa.RecordBatchReader) -> Iterator[Scan | pa.Table]:
+    """An Arrow stream, whose batches may cut pages in two, as one table or a temporary file."""
+    held, rows = [], 0
+    while rows <= CHUNK_ROWS and (batch := next(stream, None)) is not None:
+        held.append(batch)
+        rows += len(batch)
+    if rows <= CHUNK_ROWS:
+        yield pa.Table.from_batches(held, stream.schema)
+        return
+    with tempfile.TemporaryDirectory(prefix="bayesclick-") as folder:
+        path = os.path.join(folder, "table.arrows")
+        with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, stream.schema) as writer:
+            for batch in chain(held, stream):
+                writer.write_batch(batch)
+        held.clear()
+        yield Scan(path, None, {})
 
 
 def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[ClickLog]:
@@ -98,30 +133,34 @@ def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[Clic
     An iterable of any of those is read once, as its chunks are asked for. Each chunk's
     `source_rows` count through the whole of `source`.
     """
-    if isinstance(source, ClickLog | pd.DataFrame | pa.Table | pa.RecordBatch):
-        yield (source if isinstance(source, ClickLog) else ClickLog(source, **options)).placed(0)
-    elif isinstance(source, str | os.PathLike | Scan):
-        yield from _as_scan(source, options).chunks(rows)
-    elif isinstance(source, Iterable) and not isinstance(source, bytes | dict):
-        yield from _chained(source, rows, options)
-    else:
-        raise DataError(f"Expected a log, a table or a path, not {type(source).__name__}.")
+    last = None
 
-
-def _chained(parts: Iterable[Any], rows: int, options: dict[str, Any]) -> Iterator[ClickLog]:
-    done, last = 0, None
-    for part in parts:
-        is_table = isinstance(part, pd.DataFrame | pa.Table | pa.RecordBatch)
-        if is_table and not len(part):
-            continue
-        first = done
-        for log in chunks(part, rows, **options):
-            if is_table and log.first_rank == 0:  # a later table may happen to lack the top rank
+    def logs_of(part: Any) -> Iterator[ClickLog]:
+        nonlocal options, last
+        if isinstance(part, Scan):
+            merged = {**part.options, **options}
+            yield from Scan(part.path, merged.pop("format", part.format), merged).chunks(rows)
+        elif isinstance(part, ClickLog):
+            yield part.placed(0)
+        else:
+            log = ClickLog(part, **options)
+            if log.first_rank == 0:  # a later table may happen to lack the top rank
                 options = {"first_rank": 0, **options}
-            if is_table and last == (log.page_ids[0].as_py(), log.rank[0] - 1):
-                log.report = {**log.report, "pages cut in two between chunks": 1}
+            if log.has_page_ids and last == (log.page_ids[0].as_py(), log.rank[0] - 1):
+                log.report["pages cut in two between chunks"] = 1
             last = log.page_ids[-1].as_py(), log.rank[-1]
+            yield log
+
+    return in_sequence(map(logs_of, parts(source)))
+
+
+def in_sequence(groups: Iterable[Iterable[ClickLog]]) -> Iterator[ClickLog]:
+    """The chunks of several inputs, with `source_rows` that count through them all."""
+    end = 0
+    for logs in groups:
+        first = end
+        for log in logs:
+            end = max(end, first + log.source_end)
             yield log.shifted(first)
-            done += len(log.rank)
-    if not done:
+    if not end:
         raise DataError("The log is empty: its iterator gave no rows. It may be used up already.")

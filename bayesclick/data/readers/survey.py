@@ -1,8 +1,9 @@
 """One look over a log's page ids and ranks, to learn how its pages lie in its files."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import duckdb
 import numpy as np
@@ -10,15 +11,23 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayesclick.data.columns import decoded, is_text, ranks, to_arrow
+from bayesclick.data.columns import decoded, is_text, to_arrow
 from bayesclick.data.ids import as_values, comparable, encode, runs
-from bayesclick.data.readers.base import FILE_SHIFT, Batches, origins
+from bayesclick.data.numbers import ranks
+from bayesclick.data.parsing.results import rank_base, top_counts
+from bayesclick.data.parsing.shapes import LONE_ROW
+from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, origins
 from bayesclick.data.readers.spill import Spill
+from bayesclick.errors import DataError
 
 _BUCKETS = 256
 _RUNS_BUFFERED = 1_000_000
 # Ids that start again collide nearly always. A few collisions are repeated rows: an error.
 _COLLIDING_SHARE = 0.25
+_CHANCE_OF_NO_TOP = 1e-3  # below this, a file with no rank 0 is not from a log that counts from 0
+_REUSED = "page ids used again in another file, kept apart as file:id"
+
+Passes = Callable[[Sequence[str]], Iterable[pa.Table]]  # a pass with the columns of some roles
 
 
 @dataclass
@@ -27,13 +36,29 @@ class Survey:
 
     head_owner: np.ndarray  # for each file, the file in which its first page began
     head_end: np.ndarray  # and the origin of that page's last row
+    id_owner: np.ndarray  # for each file, the earliest of those whose page ids it shares
     rows: int = 0
-    first_rank: int = 1
+    base: int | None = None  # the top rank, if the user named none and the files agree on it
+    bases: np.ndarray | None = None  # each file's top rank, if they do not
     reused_ids: int = 0  # ids that name a different page in another file
-    scattered: bool = False
+    scattered: bool = False  # whether some page's rows are not together
+    repeats_in_a_file: bool = False  # whether that is so within one file
+    report: Counter[str] = field(default_factory=Counter)
     reported: bool = False
 
     def owners(self, table: pa.Table) -> np.ndarray:
+        """The file whose numbering of pages each row follows."""
+        return self.id_owner[self.beginnings(table)]
+
+    def with_one_base(self, batches: Batches, table: pa.Table) -> tuple[pa.Table, int | None]:
+        """The table with the ranks of all files on one base, and that base."""
+        if self.bases is None:
+            return table, self.base
+        name = str(batches.roles.rank)
+        rank = _rank_column(batches, table) + 1 - self.bases[self.beginnings(table)]
+        return table.set_column(table.column_names.index(name), name, [rank]), 1
+
+    def beginnings(self, table: pa.Table) -> np.ndarray:
         """The file in which each row's page began."""
         origin = origins(table)
         file = origin >> FILE_SHIFT
@@ -71,21 +96,22 @@ def hashes(connection: duckdb.DuckDBPyConnection, ids: pa.Array) -> np.ndarray:
     return pd.util.hash_array(np.asarray(keys))
 
 
-def survey(batches: Batches, tables: Iterable[pa.Table]) -> Survey:
+def survey(batches: Batches, passes: Passes) -> Survey:
     """Survey batches, each of which lies in one file, in memory that does not grow with them."""
     files = len(batches.reading.files)
-    found = Survey(np.arange(files), np.zeros(files, np.int64))
+    found = Survey(np.arange(files), np.zeros(files, np.int64), np.arange(files))
+    tops, shared, colliding = np.zeros((files, 2), np.int64), 0, 0
     with closing(Spill()) as spill, duckdb.connect(config={"threads": 1}) as connection:
         buffered: list[np.ndarray] = []
         last, last_file, last_rank, waiting = None, -1, 0, 0
-        for table in tables:
+        for table in passes(("page", "rank")):
             found.rows += len(table)
             page, rank = page_column(batches, table), _rank_column(batches, table)
-            found.first_rank = min(found.first_rank, int(rank.min()))
-            if found.scattered and files == 1:
+            file = table[ORIGIN][0].as_py() >> FILE_SHIFT
+            tops[file] += top_counts(rank)
+            if batches.roles.page == LONE_ROW or (found.scattered and files == 1):
                 continue
             origin, starts = origins(table), runs(page)
-            file = int(origin[0] >> FILE_SHIFT)
             # A run of rows with one id is kept as its id's hash, its file, and its ranks as bits.
             batch = np.empty((3, len(starts) - 1), np.uint64)
             batch[0] = hashes(connection, page.take(starts[:-1]))
@@ -96,6 +122,9 @@ def survey(batches: Batches, tables: Iterable[pa.Table]) -> Survey:
                     batch[1, 0] = last[1]
                     batch[2, 0] |= last[2]
                     if last[1] != file:
+                        tops[[file, int(last[1])]] += np.outer(
+                            [-1, 1], top_counts(rank[: starts[1]])
+                        )
                         found.head_owner[file], found.head_end[file] = (
                             last[1],
                             origin[starts[1] - 1],
@@ -114,15 +143,48 @@ def survey(batches: Batches, tables: Iterable[pa.Table]) -> Survey:
         if last is not None and not found.scattered:
             buffered.append(last[:, None])
             _flush(buffered, spill, _BUCKETS if spill.buckets() else 1)
-            _compare_runs(spill, found)
+            shared, colliding = _compare_runs(spill, found)
+    found.scattered |= shared > 0 or found.repeats_in_a_file
+    if colliding and colliding >= _COLLIDING_SHARE * shared:
+        found.reused_ids = found.report[_REUSED] = shared
+        found.scattered = found.repeats_in_a_file
+    if batches.reading.first_rank is None:
+        _find_bases(batches, found, tops, spans_files=shared > colliding and not found.reused_ids)
     return found
+
+
+def _find_bases(batches: Batches, found: Survey, tops: np.ndarray, spans_files: bool) -> None:
+    """Find the top rank from each file's `top_counts`, or from their sum if pages span files."""
+    found.base = rank_base(*tops.sum(0))
+    from_zero = np.array([not rank_base(*each) for each in tops])
+    if spans_files or not from_zero.any():
+        return
+    zeros, ones = tops[from_zero].sum(0)
+    lacking_top = max(ones - zeros, 0) / max(
+        ones, 1
+    )  # the share of their pages that have no rank 0
+    from_one = ~from_zero & (lacking_top ** (tops[:, 1] - tops[:, 0]).clip(0) < _CHANCE_OF_NO_TOP)
+    if not from_one.any():
+        found.base = 0
+    elif batches.roles.page == LONE_ROW:  # such files may just as well hold different ranks
+        names = list(batches.reading.files)
+        raise DataError(
+            f"{names[from_zero.argmax()]} counts ranks from 0, but {names[from_one.argmax()]} has "
+            "no rank 0. If it counts from 1, read the two apart. Otherwise pass first_rank=0."
+        )
+    else:
+        found.bases = from_one.astype(np.int32)
+        reason = "files whose ranks count from 0 among files that count from 1, each read its way"
+        found.report[reason] = int(from_zero.sum())
 
 
 def _rank_column(batches: Batches, table: pa.Table) -> np.ndarray:
     if batches.roles.rank is None:  # each file's pages then start from the top, so ids collide
         return np.ones(len(table), np.int32)
     with batches.reading.locating(table):
-        return ranks(to_arrow(table[batches.roles.rank]), batches.roles.rank)
+        return ranks(
+            to_arrow(table[batches.roles.rank]), batches.roles.rank, bool(batches.roles.impressions)
+        )
 
 
 def _flush(buffered: list[np.ndarray], spill: Spill, buckets: int) -> None:
@@ -131,7 +193,8 @@ def _flush(buffered: list[np.ndarray], spill: Spill, buckets: int) -> None:
     buffered.clear()
 
 
-def _compare_runs(spill: Spill, found: Survey) -> None:
+def _compare_runs(spill: Spill, found: Survey) -> tuple[int, int]:
+    """How many ids lie in several files, and how many of those have one rank twice."""
     shared = colliding = 0
     for bucket in spill.buckets():
         ids, files, bits = (
@@ -143,14 +206,11 @@ def _compare_runs(spill: Spill, found: Survey) -> None:
         order = np.argsort(ids, kind="stable")
         ids, files, bits = ids[order], files[order], bits[order]
         in_file = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (files[1:] != files[:-1])))
-        found.scattered |= len(in_file) < len(ids)
+        found.repeats_in_a_file |= len(in_file) < len(ids)
         ids, bits = ids[in_file], np.bitwise_or.reduceat(bits, in_file)
         starts = runs(pa.array(ids))
         apart = np.add.reduceat(np.bitwise_count(bits).astype(np.int64), starts[:-1])
         together = np.bitwise_count(np.bitwise_or.reduceat(bits, starts[:-1]))
         shared += int(np.count_nonzero(np.diff(starts) > 1))
         colliding += int(np.count_nonzero(apart > together))
-    if colliding and colliding >= _COLLIDING_SHARE * shared:
-        found.reused_ids = shared
-    elif shared:
-        found.scattered = True
+    return shared, colliding

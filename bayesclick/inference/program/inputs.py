@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
@@ -61,20 +60,7 @@ def sample(model: Program, source: Any, results: int, seed: int) -> tuple[ClickL
 def joined(logs: list[ClickLog]) -> ClickLog:
     if not logs:
         raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
-    if len(logs) == 1:
-        return logs[0]
-    frames, positions, pages = [], [], 0
-    # Page ids may start again in each chunk, and two pages are never merged.
-    renumber = pd.concat([log.page_ids.to_pandas() for log in logs]).astype(str).duplicated().any()
-    for log in logs:
-        frame, by_input = log.to_pandas(), input_order(log)
-        if renumber:
-            frame["page"] = pages + page_of_rows(log)[by_input]
-        frames.append(frame)
-        positions.append(log.source_rows[by_input])
-        pages += len(log)
-    order = np.argsort(np.concatenate(positions), kind="stable")
-    return ClickLog(pd.concat(frames).take(order), first_rank=1)
+    return ClickLog.concat(logs)
 
 
 def page_of_rows(log: ClickLog | EncodedLog) -> np.ndarray:

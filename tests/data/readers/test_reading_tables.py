@@ -84,11 +84,18 @@ def test_compressed_files_whole_and_cut(tmp_path, suffix, pack):
         read(tmp_path, packed[:-5], f"a.csv.{suffix}")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_other_encodings_must_be_named(tmp_path, encoding):
     with pytest.raises(DataError, match="encoding="):
         read(tmp_path, CLEAN.encode(encoding))
     log = read(tmp_path, CLEAN.encode(encoding), encoding=encoding)
+    pd.testing.assert_frame_equal(log.to_pandas(), EXPECTED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("name", "pack"), [("a.csv", bytes), ("a.csv.gz", gzip.compress)])
+def test_utf16_is_known_by_its_byte_order_mark(tmp_path, encoding, name, pack):
+    log = read(tmp_path, pack(("\ufeff" + CLEAN).encode(encoding)), name)
     pd.testing.assert_frame_equal(log.to_pandas(), EXPECTED)
 
 

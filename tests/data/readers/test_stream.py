@@ -97,14 +97,20 @@ def test_one_page_a_file_with_one_id(tmp_path):
 def test_one_repeated_row_does_not_tear_a_folder_of_parts(tmp_path):
     parts = cut(pages(0).sample(frac=1, random_state=0), 3)
     write(tmp_path, [*parts, parts[0][:1]])
+    logs = list(chunks(tmp_path, 50))
+    assert sum(len(log.rank) for log in logs) == sum(map(len, parts))
+    assert [log.report for log in logs if log.report] == [{"repeated results, counted once": 1}]
+    write(tmp_path, [*parts, parts[0][:1].assign(doc=99)])
     with pytest.raises(DataError, match=r"part-3\.parquet, row 1: .*two results at rank"):
         list(chunks(tmp_path, 50))
 
 
-def test_a_late_rank_of_zero_sets_the_base_for_every_chunk(tmp_path):
-    frame = pd.DataFrame({"page": range(100), "doc": 1, "rank": [1] * 99 + [0]})
+@pytest.mark.parametrize(("zeros", "first", "last"), [(50, 2, 1), (10, 1, 1)])
+def test_the_whole_log_sets_the_base_for_every_chunk(tmp_path, zeros, first, last):
+    frame = pd.DataFrame({"page": range(100), "doc": 1, "rank": [1] * (100 - zeros) + [0] * zeros})
     write(tmp_path, [frame])
-    assert next(chunks(tmp_path, 10)).rank.tolist() == [2] * 10
+    logs = list(chunks(tmp_path, 10))
+    assert (logs[0].rank.tolist(), logs[-1].rank.tolist()) == ([first] * 10, [last] * 10)
 
 
 def test_a_late_text_id_keeps_the_earlier_ones_as_written(tmp_path):

@@ -18,12 +18,14 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from bayesclick.data.columns import Roles, find, listed
+from bayesclick.data.columns import Roles, find, listed, require
+from bayesclick.data.log import ClickLog
 from bayesclick.data.readers.base import ORIGIN, Batches, Reading
 from bayesclick.data.readers.database import Connection, database, fetch, scalar
 from bayesclick.errors import DataError
 
 _STANDARD = ("page", "query", "doc", "rank", "click", "satisfied", "time")
+_OF_VISITS = ("time", "user", "session")
 _MOST_ACTIONS_NAMED = 20
 
 
@@ -32,7 +34,10 @@ class Loaded:
     """What a loader put in the tables."""
 
     columns: dict[str, str] = field(default_factory=dict)  # each further column, and its SQL
-    time: str | None = "time"
+    # The further columns that hold the time, the user and the session, where they are there.
+    roles: dict[str, str] = field(default_factory=lambda: {role: role for role in _OF_VISITS})
+    first_rank: int | None = None  # the top rank as it was written, if the log has just one
+    has_page_ids: bool = True  # false if `page` only numbers the pages
     clicks_follow_pages: bool = False  # an action never falls on a later page
     has_satisfaction: bool = False  # even if no action showed any
     # For results logged one by one: drop repeats, and if "replace", all but one at each rank.
@@ -93,15 +98,22 @@ class Events(Batches):
 
     whole_pages = True
 
-    def __init__(self, reading: Reading, load: Loader) -> None:
-        self.reading, self._load = reading, load
+    def __init__(self, reading: Reading, load: Loader, visitors: dict[str, str | None]) -> None:
+        """`visitors` has the columns that the user named for the roles `user` and `session`."""
+        self.reading, self._load, self._visitors = reading, load, visitors
         self._found_before = Counter(reading.report)
 
-    def read(self, keys_only: bool = False) -> Iterator[pa.Table]:
+    def to_log(self, table: pa.Table, found_base: int | None = None) -> ClickLog:
+        """Validate whole pages, whose ranks the loader has already counted from 1."""
+        log = super().to_log(table, found_base=1)
+        log.first_rank, log.has_page_ids = self._loaded.first_rank, self._loaded.has_page_ids
+        return log
+
+    def read(self, only: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Load, join, and hand on the long table."""
         self.reading.report = Counter(self._found_before)
         with database() as connection:
-            loaded = self._load(connection, self.reading)
+            self._loaded = loaded = self._load(connection, self.reading)
             self.reading.long_dwell = None  # the loader has applied it
             if not scalar(connection, "SELECT count(*) FROM shown"):
                 raise self.reading.empty(loaded.empty)
@@ -157,10 +169,13 @@ class Events(Batches):
                 raise DataError(
                     f"features= names {name!r}. There are {listed(list(loaded.columns))}."
                 )
-        kept = {"query", loaded.time, *self.wanted_features(list(loaded.columns))}
+        roles: dict[str, str | None] = dict(loaded.roles)
+        for role, wanted in self._visitors.items():
+            roles[role] = wanted and require(wanted, list(loaded.columns), f"Correct {role}=.")
+        kept = {"query", *roles.values(), *self.wanted_features(list(loaded.columns))}
         columns |= {name: sql for name, sql in loaded.columns.items() if name in kept}
-        present = {role: role if role in columns else None for role in _STANDARD}
-        self.roles = Roles(**{**present, "time": loaded.time if loaded.time in columns else None})
+        roles = {role: role for role in _STANDARD if role != "time"} | roles
+        self.roles = Roles.only(**{role: name for role, name in roles.items() if name in columns})
         return {**columns, ORIGIN: loaded.origin}
 
 

@@ -157,6 +157,9 @@ def load(
     for name in ("application", *_VISITOR):
         if scalar(connection, f"SELECT count({name}) FROM pages"):
             loaded.add(name, f"pages.{name}")
+    # Every visitor has a client id, and only those who signed in have a user id.
+    loaded.roles["user"] = "client_id" if "client_id" in loaded.columns else "user_id"
+    loaded.roles["session"] = "session_id"
     names = field_names(connection, reading, "SELECT unnest(map_keys(fields)) FROM pages")
     for name, key in names.items():
         reading.spelled.add(loaded.add(name, f"pages.fields[{key}]"))

@@ -36,4 +36,6 @@ def load(connection: Connection, reading: Reading, region: bool = False) -> Load
         "region": "region",
         "time_passed": "passed",
     }
-    return Loaded(columns, clicks_follow_pages=True, has_satisfaction=dwell is not None)
+    return Loaded(
+        columns, clicks_follow_pages=True, has_satisfaction=dwell is not None, has_page_ids=False
+    )

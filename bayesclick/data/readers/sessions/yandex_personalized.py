@@ -49,4 +49,7 @@ def load(connection: Connection, reading: Reading) -> Loaded:
     reading.spelled.update(["query", "doc", "session", "user", "domain"])
     columns = {name: name for name in ("query", "session", "day", "domain")}
     columns |= {"user": "visitor", "time_passed": "passed"}
-    return Loaded(columns, time="day", clicks_follow_pages=True, has_satisfaction=True)
+    roles = {"time": "day", "user": "user", "session": "session"}
+    return Loaded(
+        columns, roles, has_page_ids=False, clicks_follow_pages=True, has_satisfaction=True
+    )

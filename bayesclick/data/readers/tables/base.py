@@ -1,7 +1,9 @@
 """Tables in one file or many, as batches with the same columns and one row a result."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -23,14 +25,18 @@ from bayesclick.data.columns import (
     plain,
     to_arrow,
 )
-from bayesclick.data.parsing.lists import column_for, explode, holds_lists, is_list
-from bayesclick.data.parsing.spelling import exact_integers
+from bayesclick.data.parsing import lists, totals
+from bayesclick.data.parsing.lists import is_list
+from bayesclick.data.parsing.shapes import long_form
+from bayesclick.data.parsing.spelling import exact_integers, unescaped
 from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, Reading
 from bayesclick.data.readers.tables import delimited
 from bayesclick.errors import DataError
 
 Choose = Callable[[list[str]], list[str]]
 FileReader = Callable[[Any, Reading, Choose], Iterator[pa.Table]]
+
+_MAY_COME_AND_GO = ("time", "satisfied", "user", "session")  # roles that some files may lack
 
 
 def read_frame(frame: Any, reading: Reading, choose: Choose) -> Iterator[pa.Table]:
@@ -42,6 +48,8 @@ def read_frame(frame: Any, reading: Reading, choose: Choose) -> Iterator[pa.Tabl
 class Tables(Batches):
     """The rows of every file, each read by the reader that `reader_for` gives."""
 
+    keeps_lists = False  # whether a feature may have several values a row
+
     def __init__(
         self,
         reading: Reading,
@@ -49,26 +57,29 @@ class Tables(Batches):
         required: tuple[str, ...] = ("page", "doc"),
         optional: tuple[str, ...] = (),
     ) -> None:
-        self._optional = optional
-        self.reading, self._reader_for, self._required = reading, reader_for, required
+        self.reading, self.reader_for = reading, reader_for
+        self._required, self._optional = required, optional
         self._found_before = Counter(reading.report)
-        self._had_lists = False
+        self.are_totals: bool | None = None  # the first batch decides
+        self._reshaped = False  # whether page ids are made from more than their own column
         self._unread: list[str] = []  # the file's other columns, for the messages that list them
 
-    def read(self, keys_only: bool = False) -> Iterator[pa.Table]:
+    def read(self, only: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One pass over the files."""
         self.reading.report = Counter(self._found_before)
         self._names: set[str] = set()
-        self._pages = 0
+        self._rows = 0
+        only = None if self._reshaped else only
+        choose = self._chosen if only is None else partial(self._of_roles, only)
         for number, (name, file) in enumerate(self.reading.files.items()):
-            reader = self._reader_for(file)
+            reader = self.reader_for(file)
             is_csv = getattr(reader, "func", reader) is delimited.read
             rows, self._unread = 0, []
-            for table in reader(file, self.reading, self._keys if keys_only else self._chosen):
+            for table in reader(file, self.reading, choose):
                 origin = pc.add(table[ORIGIN], number << FILE_SHIFT) if number else table[ORIGIN]
                 table = table.set_column(table.num_columns - 1, ORIGIN, origin)
                 try:
-                    table = self._standard(table, _partitions(name), is_csv, keys_only)
+                    table = self._standard(table, _partitions(name), is_csv, only)
                 except RowError as error:
                     where = self.reading.locate(origin[error.row].as_py())
                     raise DataError(f"{where}: {error.problem}") from None
@@ -81,78 +92,99 @@ class Tables(Batches):
                     yield table
             self.reading.report["files with no rows"] += not rows
 
+    def wanted_roles(self, names: list[str]) -> Roles:
+        """The roles to look for among these columns."""
+        return self.reading.roles
+
     def _chosen(self, names: list[str]) -> list[str]:
-        """The columns to read. Without the documents, all are: a list of records may hold them."""
-        roles = self.reading.roles
-        if self.reading.features is None or not column_for("doc", roles, names):
+        """The columns to read. All are, unless their names show where the results are.
+
+        A list of records may hold the documents, and any column may mark a report's total rows.
+        """
+        roles, features = self.reading.roles, self.reading.features
+        if features is None or roles.column_for("impressions", names, totals.USUAL_NAMES):
             return names
-        kept = {column_for(role, roles, names) for role in vars(roles)}
-        kept.update(self.wanted_features(names))
-        records = {name.partition(".")[0] for name in self.reading.features}
-        kept.update(records, [name for name in names if looks_like_role(name)])
+        if not roles.column_for("doc", names, lists.USUAL_NAMES):
+            return names
+        kept = {roles.column_for(role, names, lists.USUAL_NAMES) for role in vars(roles)}
+        key = roles.page if isinstance(roles.page, tuple) else ()
+        kept.update(find(name, names) for name in (*key, "mask"))
+        kept.update(self.wanted_features(names), [name.partition(".")[0] for name in features])
+        kept.update(name for name in names if looks_like_role(name))
         self._unread = [name for name in names if name not in kept]
         return [name for name in names if name in kept]
 
-    def _keys(self, names: list[str]) -> list[str]:
-        page, rank = (column_for(role, self.reading.roles, names) for role in ("page", "rank"))
-        if page is None or (rank is None and self.roles.rank) or self._had_lists:
-            return names
-        return [name for name in names if name in (page, rank)]
+    def _of_roles(self, only: Sequence[str], names: list[str]) -> list[str]:
+        """The columns of some roles, or all if one may lie within a record or a folder's name."""
+        roles = [role for role in only if getattr(self.roles, role)]
+        found = [self.roles.column_for(role, names) for role in roles]
+        return [name for name in names if name in found] if all(found) else names
 
     def _standard(
-        self, table: pa.Table, partitions: dict[str, str], is_csv: bool, keys_only: bool
+        self, table: pa.Table, partitions: dict[str, str], is_csv: bool, only: Sequence[str] | None
     ) -> pa.Table:
-        columns = _flattened(columns_of(table))
+        """A file's batch in the long form, with its columns named as the first file's were."""
+        reading, columns = self.reading, _flattened(columns_of(table))
+        if is_csv:
+            columns = {name: unescaped(column, reading.report) for name, column in columns.items()}
         for key, value in partitions.items():
             if not find(key, list(columns)):
                 columns[key] = pa.repeat(pa.scalar(value, pa.large_string()), len(table))
-        if holds_lists(columns, self.reading.roles):
-            self._had_lists = True
-            columns, _ = explode(columns, self.reading.roles, self._pages, self.reading.report)
-            self._pages += len(table)
-        origin = columns.pop(ORIGIN)
-        if keys_only:
-            keys = [name for name in (self.roles.page, self.roles.rank) if name]
-            wanted = Roles(self.roles.page, None, None, self.roles.rank, None, None, None)
-            found = wanted.found_in(list(columns), ("page", "rank")[: len(keys)])
-            names = dict(zip([found.page, found.rank], keys, strict=False))
+        written = set(columns) if is_csv else set(partitions)
+        if only is None or lists.column_of_results(columns, reading.roles):
+            columns, roles, _ = long_form(
+                columns,
+                self.wanted_roles(list(columns)),
+                reading.report,
+                self._rows,
+                self.are_totals,
+            )
+            self._rows += len(table)
+            self.are_totals = roles.impressions is not None
+            self._reshaped |= str(roles.page).startswith("\0") or len(columns[ORIGIN]) != len(table)
+            reading.decimal = totals.marks_of(columns, roles, reading.marks).decimal
+            names = self._matched([name for name in columns if name != ORIGIN], roles)
         else:
-            names = self._matched(list(columns))  # type: ignore[assignment]
+            wanted = Roles.only(**{role: getattr(self.roles, role) for role in only})
+            found = wanted.found_in(list(columns), only, _MAY_COME_AND_GO)
+            names = {own: getattr(wanted, role) for role, own in vars(found).items() if own}
         standard = {}
         for own, name in names.items():
-            column = columns[str(own)]
-            if is_csv or own in partitions:
-                self.reading.spelled.add(name)
+            column = columns[own]
+            if own in written:
+                reading.spelled.add(name)
                 column = self._early_ids(column, name)
-            if pa.types.is_nested(column.type) and name not in vars(self.roles).values():
-                self.reading.report[
-                    f"column left out because it is not one value a result: {name}"
-                ] = 1
+            needed = name in (self.roles.page, self.roles.query, self.roles.doc, self.roles.click)
+            if pa.types.is_nested(column.type) and not (needed or self._keeps(column.type)):
+                reading.report[lists.NOT_ONE_VALUE.format(name)] = 1
             else:
                 standard[name] = _plain_values(column)
-        return pa.table({**standard, ORIGIN: origin})
+        return pa.table({**standard, ORIGIN: columns[ORIGIN]})
 
-    def _matched(self, names: list[str]) -> dict[str, str]:
+    def _keeps(self, kind: pa.DataType) -> bool:
+        return self.keeps_lists and is_list(kind) and not pa.types.is_nested(kind.value_type)
+
+    def _matched(self, names: list[str], roles: Roles) -> dict[str, str]:
         """Each column to keep, and its name in the first file that had it."""
         offered = list(dict.fromkeys([*names, *self._unread]))
-        found = self.reading.roles.found_in(offered, self._required, self._optional)
+        found = roles.found_in(offered, self._required, self._optional)
         if not self._names:
             self.roles = found
             for name in self.reading.features or ():
                 if not find(name, names):
                     raise DataError(f"features= names {name!r}. The columns are {listed(offered)}.")
-        matched = {}
+        matched: dict[str, str] = {}
         for role, own in vars(found).items():
             first = getattr(self.roles, role)
             if own and first:
-                matched[own] = first
-            elif own != first and role not in ("time", "satisfied"):
+                matched.setdefault(own, first)
+            elif own != first and role not in _MAY_COME_AND_GO:
                 raise DataError(
                     f"Column {own or first!r} is in some of the log's files or records and not in "
                     f"others. Give them all the same columns, or pass {role}=None."
                 )
             elif own:
-                self.roles = Roles(**{**vars(self.roles), role: own})
+                self.roles = replace(self.roles, **{role: own})
                 matched[own] = own
         spelling = {plain(name): name for name in sorted(self._names)}
         for own in self.wanted_features([name for name in names if name not in matched]):
@@ -190,10 +222,10 @@ def _flattened(columns: dict[str, Any]) -> dict[str, Any]:
             names = [f"{name}.{field.name}" for field in kind]
             flat.update(_flattened(dict(zip(names, column.flatten(), strict=True))))
         elif is_list(kind) and pa.types.is_struct(kind.value_type):
-            lists = to_arrow(column)
-            lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+            records = to_arrow(column)
+            lengths = pc.list_value_length(records).fill_null(0).to_numpy()
             offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-            for field, values in zip(kind.value_type, lists.flatten().flatten(), strict=True):
+            for field, values in zip(kind.value_type, records.flatten().flatten(), strict=True):
                 taken = field.name in columns or field.name in flat
                 own = f"{name}.{field.name}" if taken else field.name
                 flat[own] = pa.LargeListArray.from_arrays(offsets, values)

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from bayesclick.data.columns import plain, shown, to_arrow
+from bayesclick.data.columns import listed, plain, shown, to_arrow
+from bayesclick.data.parsing.totals import USUAL_NAMES
 from bayesclick.data.readers import paths
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.prefetch import ahead
@@ -68,8 +69,18 @@ def read(
 
 def _find_header(path: Path, lines: list[bytes], reading: Reading, separators: str) -> _Header:
     """The first line that names the most of the columns that we look for."""
-    known = {plain(name) for name in vars(reading.roles).values() if name}
-    needed = {plain(name) for name in (reading.roles.page, reading.roles.doc) if name} or known
+    roles = reading.roles
+    key = roles.page if isinstance(roles.page, tuple) else (roles.page,)
+    named = [
+        *key,
+        *reading.landmarks,
+        *(name for role, name in vars(roles).items() if role != "page"),
+    ]
+    known = {plain(name) for name in named if name}
+    needed = {plain(name) for name in (*key, roles.doc) if name}
+    needed = needed if len(needed) > 1 else known  # a title may be one such word
+    if roles.impressions:
+        known.update(*USUAL_NAMES.values())
     best, best_score = _Header([], ",", False), (-1, -1)
     for number, line in enumerate(lines):
         text = line.decode(errors="ignore").strip("\r\n")[:100_000]
@@ -86,7 +97,7 @@ def _find_header(path: Path, lines: list[bytes], reading: Reading, separators: s
     if not best_score[0] and any(name[:1].isdigit() for name in best.names):
         raise DataError(
             f"{path} has no header: no line at its top has the columns "
-            f"{' and '.join(map(repr, sorted(needed)))}. Add one, or name the file's format, "
+            f"{listed(sorted(needed)[:4])}. Add one, or name the file's format, "
             "as in format='yandex'."
         )
     return best

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from bayesclick.data.columns import to_arrow
-from bayesclick.data.parsing.lists import column_for
+from bayesclick.data.parsing.lists import USUAL_NAMES
 from bayesclick.data.parsing.spelling import bytes_of
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.database import Connection, as_block, database, fetch, scalar
@@ -53,7 +53,7 @@ def _parsed(
     seen = json.loads(scalar(connection, "SELECT json_group_structure(text::JSON) FROM block"))
     if not isinstance(seen, dict) or not 0 < len(seen) <= _MOST_KEYS:
         raise DataError(f"it needs 1 to {_MOST_KEYS:,} keys in all.")
-    ids = [column_for(role, reading.roles, list(seen)) for role in ("page", "query", "doc")]
+    ids = [reading.roles.column_for(x, list(seen), USUAL_NAMES) for x in ("page", "query", "doc")]
     shape = {key: _shape(seen[key], key in ids, key, reading) for key in choose(list(seen))}
     query = "SELECT from_json(text, ?) FROM block"
     batches = fetch(connection, query, json.dumps(shape or {"none": "VARCHAR"}))

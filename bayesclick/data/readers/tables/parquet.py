@@ -1,4 +1,4 @@
-"""Parquet, and Arrow's own files (Feather)."""
+"""Parquet, and Arrow's own formats: files (Feather) and streams."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from bayesclick.data.parsing.lists import is_list
+from bayesclick.data.parsing.lists import NOT_ONE_VALUE, is_list
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.paths import unreadable
 from bayesclick.data.readers.prefetch import ahead
 
 _BATCH_ROWS = 1 << 19
 _BATCH_PAGES = 1 << 15
+_FILE_MAGIC = b"ARROW1"
 
 
 def read(
@@ -34,13 +35,15 @@ def read(
 def read_feather(
     path: Path, reading: Reading, choose: Callable[[list[str]], list[str]]
 ) -> Iterator[pa.Table]:
-    """Batches of a Feather file, with rows numbered from 1."""
+    """Batches of an Arrow file or stream, with rows numbered from 1."""
     try:
         with pa.OSFile(str(path)) as stream:
-            file = pa.ipc.open_file(stream)
+            is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
+            stream.seek(0)
+            file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+            batches = map(file.get_batch, range(file.num_record_batches)) if is_file else file
             columns = choose(_useful(file.schema, reading))
-            parts = range(file.num_record_batches)
-            yield from _numbered(file.get_batch(part).select(columns) for part in parts)
+            yield from _numbered(batch.select(columns) for batch in batches)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise unreadable(path, error) from None
 
@@ -49,10 +52,9 @@ def _useful(schema: pa.Schema, reading: Reading) -> list[str]:
     """Every column but a saved pandas index, and lists of lists such as embeddings."""
     names = []
     for field in schema:
-        if is_list(field.type) and is_list(field.type.value_type):
-            reading.report[
-                f"column left out because it is not one value a result: {field.name}"
-            ] = 1
+        kind = getattr(field.type, "storage_type", field.type)
+        if is_list(kind) and is_list(kind.value_type):
+            reading.report[NOT_ONE_VALUE.format(field.name)] = 1
         elif not field.name.startswith("__index_level_"):
             names.append(field.name)
     return names

@@ -3,8 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from bayesclick.data.columns import counts, decoded, flags, ranks, to_arrow
+from bayesclick.data.columns import decoded, listed, to_arrow
 from bayesclick.data.ids import comparable
+from bayesclick.data.numbers import counts, flags, ranks
+from bayesclick.data.parsing.queries import named_as_ids
+from bayesclick.data.parsing.results import rank_base
 from bayesclick.data.parsing.spelling import spelled_ids
 from bayesclick.data.readers.base import ORIGIN, Reading
 from bayesclick.data.readers.database import Connection, as_block, scalar
@@ -39,11 +42,8 @@ _DOCUMENTS = """LEFT JOIN (SELECT DISTINCT scope, rank, doc FROM shown JOIN page
 def load(connection: Connection, reading: Reading, impressions: Tables, clicks: Tables) -> Loaded:
     """Fill the tables of the event join. Each row of `clicks` is a click, unless it counts 0."""
     integers, features = _load_impressions(connection, impressions)
-    if len(reading.files) > 1 and survey(impressions, impressions.read(True)).reused_ids:
-        raise DataError(
-            "Page ids start again in the files of impressions, so a click cannot name its page. "
-            "Read each day's impressions with that day's clicks."
-        )
+    if len(reading.files) > 1:
+        _refuse_unlike_files(impressions)
     _load_clicks(connection, clicks)
     for role in (role for role in integers if integers[role]):
         connection.execute(_AS_INTEGERS.format(role))
@@ -54,7 +54,8 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
         )
     base = reading.first_rank
     if base is None:
-        base = scalar(connection, "SELECT least(min(rank), 1) FROM impressions")
+        tops = "[count(*) FILTER (rank = 0), count(*) FILTER (rank = 1)]"
+        base = rank_base(*scalar(connection, f"SELECT {tops} FROM impressions"))
     in_order = "row_number() OVER (PARTITION BY n ORDER BY i.origin)"
     connection.execute(
         _PAGES.format(
@@ -68,23 +69,37 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
     reading.usual_decimal = impressions.reading.usual_decimal
     loaded = _described(features, impressions, reading)
     loaded.has_satisfaction = hasattr(clicks, "roles") and bool(clicks.roles.satisfied)
+    loaded.first_rank = base if impressions.roles.rank else None
     return loaded
+
+
+def _refuse_unlike_files(impressions: Tables) -> None:
+    found = survey(impressions, impressions.read)
+    if found.reused_ids or found.bases is not None:
+        fault = "Page ids start again" if found.reused_ids else "Ranks count from 0 and from 1"
+        raise DataError(
+            f"{fault} in the files of impressions, {listed(list(impressions.reading.files), 3)}, "
+            "so a click cannot name its result. Read each day's impressions with that day's clicks."
+        )
 
 
 def _described(features: dict[str, str], impressions: Tables, reading: Reading) -> Loaded:
     """The impressions' other columns, under the names that they have in the joined log."""
-    loaded = Loaded(repeats="drop", origin="shown.origin", time=None)
+    loaded = Loaded(repeats="drop", origin="shown.origin", roles={})
     for name, column in features.items():
         own = name
         if name == impressions.roles.query:
             own = "query"
             loaded.columns[own] = column
+            if reading.fold_queries is None and named_as_ids(name):
+                reading.fold_queries = False
         elif name == impressions.roles.time and name == "time":
             loaded.columns[own] = column
         else:
             own = loaded.add(name, column)
-        if name == impressions.roles.time:
-            loaded.time = own
+        for role in ("time", "user", "session"):
+            if name == getattr(impressions.roles, role):
+                loaded.roles[role] = own
         if name in impressions.reading.spelled:
             reading.spelled.add(own)
     return loaded
