@@ -122,8 +122,8 @@ class MF(Model, FitHooks):
             return super().fit(log, **options)
         logs = self.chunks(log)
         first = next(logs)
-        has = {k for k in ("clicks", "impressions", "ctr") if find(k, list(first.features))}
-        rates = "ctr" in has and not {"clicks", "impressions"} <= has
+        counted = first.impressions is not None and first.click is not None
+        rates = not counted and find("ctr", list(first.features))
         model = replace(self, likelihood="gaussian" if rates else "binomial")
         return model.fit(chain([first], logs), **options)
 
