@@ -76,6 +76,11 @@ class Pages:
         return self.memo[name]
 
     @property
+    def rank(self) -> Tensor:
+        """Each result's rank, from 1, as a float. Padding repeats the page's last."""
+        return self["rank"].to(self.dtype)
+
+    @property
     def clicks(self) -> Tensor | None:
         return self.observed("click")
 

@@ -1,43 +1,38 @@
 """NUTS on a model's own program, in coordinates where the variational fit is a standard normal.
 
-The change of coordinates is exact, so the draws are of the true posterior however poor that fit
-is. A good one only makes trajectories short.
+With a smooth bijection T from a flat vector x to the sample sites, NUTS (Hoffman and Gelman 2014)
+samples x under the potential
+
+    U(x) = -log p(T(x), clicks) - log |det T'(x)|.
+
+The change of coordinates is exact, so the draws are of the true posterior however poor the fit
+behind T is. A good one only makes trajectories short. T comes from the default fit, or from Pyro's
+SVI if the program has latent variables of its own.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from pyro import poutine
 from pyro.infer import NUTS
 from pyro.ops import stats
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
-from bayesclick.inference.guide.gaussian import Guide, Samples
+from bayesclick.distributions.base import lending
+from bayesclick.inference.guide.draws import Samples
+from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.predictive import with_usual_rank
-from bayesclick.inference.primitives import PYRO_STACK
+from bayesclick.inference.primitives import PYRO_STACK, WithPredictors
 from bayesclick.inference.program.base import Program
+from bayesclick.inference.pyro_svi import Problem, Trained
 from bayesclick.inference.terms import PAIR, QUERY
 
 _LOG_PRECISION_SD = 0.3  # typical of the small logs that NUTS is for
-
-
-class _FittedPriors(Messenger):
-    """Gives each linear predictor the prior that the variational fit used."""
-
-    def __init__(self, guide: Guide) -> None:
-        super().__init__()
-        self.guide = guide
-
-    def _pyro_score(self, msg: Any) -> None:
-        predictor, pages = msg["args"]
-        msg["args"] = self.guide.predictor(predictor.name), pages
 
 
 class _Coordinates:
@@ -90,7 +85,8 @@ class _Coordinates:
             slope = (tensor(self.marginals.pairs.precision_mean[k]) - evidence * centre).index_add(
                 0, torch.from_numpy(cross.row), -tensor(cross.data) * shared[cross.col]
             )
-            # The local block given these scales: a fixed map would leave NUTS a funnel.
+            # The local block given these scales: a fixed map would leave a funnel, which NUTS
+            # explores poorly.
             conditional_variance, by_query = 1 / (evidence + precision[pair]), 0 * evidence
             if query in precision:
                 shrinkage, zeros = (
@@ -135,28 +131,82 @@ def sample(
         sites, jacobian, _ = coordinates(position["flat"])
         if not jacobian.isfinite():
             return position["flat"].sum() * 0 + torch.inf
-        with _FittedPriors(guide):
+        with WithPredictors(guide.predictors):
             trace = poutine.trace(poutine.condition(model, sites)).get_trace(pages)
         return -(poutine.util.prune_subsample_sites(trace).log_prob_sum() + jacobian)
 
-    runs = [
-        _chain(potential, sum(coordinates.sizes), draws, warmup, int(chain_seed), callback)
-        for chain_seed in np.random.SeedSequence(seed).generate_state(chains)
-    ]
-    points = torch.stack([torch.stack([coordinates(x)[2] for x in run]) for run, _ in runs])
+    runs, divergences = _chains(
+        potential, sum(coordinates.sizes), chains, draws, warmup, seed, callback
+    )
+    points = torch.stack([torch.stack([coordinates(x)[2] for x in run]) for run in runs])
     local, shared = np.split(points.numpy(), [points.shape[-1] - len(guide.mean)], -1)
-    diagnostics = {
-        "r_hat": float(stats.split_gelman_rubin(points).max()),
-        "ess": min(
-            float(stats.effective_sample_size(x).abs().min()) for x in points.split(256, -1)
-        ),
-        "divergences": sum(count for _, count in runs),
-    }
     totals = local.reshape(chains, draws, len(coordinates.cross_precision), len(rows.keys)).astype(
         np.float32
     )
-    samples = Samples(shared.copy(), totals, diagnostics)
+    samples = Samples(shared.copy(), totals, _diagnostics(points, divergences))
     return replace(guide, samples=samples, mean=shared.mean((0, 1)))
+
+
+def sample_own(
+    problem: Problem,
+    trained: Trained,
+    chains: int,
+    draws: int,
+    warmup: int,
+    seed: int,
+    callback: Callable[[], object],
+) -> Guide:
+    """NUTS draws for a program with its own latent variables, after Pyro's SVI has fitted it."""
+    fitted, pages = trained.default, problem.pages()
+    assert fitted is not None
+    with trained.private.active():
+        parameters = [x.detach() for x in fitted.parameters()]
+
+    def sites_at(flat: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        return fitted.constrained(fitted.point(flat.float(), parameters))
+
+    def potential(position: dict[str, Tensor]) -> Tensor:
+        sites, jacobian = sites_at(position["flat"])
+        try:
+            trace = poutine.trace(poutine.condition(problem.program, sites)).get_trace(pages)
+            trace = poutine.util.prune_subsample_sites(trace)
+            trace.compute_log_prob()
+        except ValueError:  # a divergent trajectory has left a distribution's support
+            return position["flat"].sum() * 0 + torch.inf
+        terms = (x["log_prob"].double().sum() for x in trace.nodes.values() if "log_prob" in x)
+        return -sum(terms, jacobian.double())
+
+    runs, divergences = _chains(potential, fitted.size, chains, draws, warmup, seed, callback)
+    each = [sites_at(flat)[0] for run in runs for flat in run]
+    sites = {k: torch.stack([x[k] for x in each]).unflatten(0, (chains, draws)) for k in each[0]}
+    guide = problem.stored({k: x.numpy() for k, x in sites.items()}, {}, (chains, draws))
+    assert guide.samples is not None and guide.samples.own is not None
+    kept = guide.samples.shared, guide.samples.totals, *guide.samples.own.latents.values()
+    points = torch.from_numpy(np.concatenate([x.reshape(chains, draws, -1) for x in kept], -1))
+    diagnostics = _diagnostics(points[..., points.std((0, 1)) > 0], divergences)
+    return replace(guide, samples=guide.samples._replace(method="nuts", diagnostics=diagnostics))
+
+
+def _diagnostics(points: Tensor, divergences: int) -> dict[str, float]:
+    """Of [chain, draw, quantity] draws."""
+    sizes = (float(stats.effective_sample_size(x).abs().min()) for x in points.split(256, -1))
+    r_hat = float(stats.split_gelman_rubin(points).max())
+    return {"r_hat": r_hat, "ess": min(sizes), "divergences": divergences}
+
+
+def _chains(
+    potential: Callable[[dict[str, Tensor]], Tensor],
+    size: int,
+    chains: int,
+    draws: int,
+    warmup: int,
+    seed: int,
+    callback: Callable[[], object],
+) -> tuple[list[list[Tensor]], int]:
+    """Each chain's draws, and how many diverged in all."""
+    seeds = np.random.SeedSequence(seed).generate_state(chains).tolist()
+    runs = [_chain(potential, size, draws, warmup, each, callback) for each in seeds]
+    return [run for run, _ in runs], sum(count for _, count in runs)
 
 
 def _chain(
@@ -178,13 +228,10 @@ def _chain(
         kernel = NUTS(potential_fn=potential, step_size=step_size, **options)
         kernel.initial_params, kept = position, []
         for step in range(steps):
-            # Pyro draws from the global generator: lend it ours, and put the user's back.
-            with PYRO_STACK, poutine.block(), torch.random.fork_rng([]), torch.enable_grad():
-                torch.set_rng_state(generator.get_state())
+            with PYRO_STACK, poutine.block(), lending(generator), torch.enable_grad():
                 if not step:
                     kernel.setup(steps * adapting)
                 position = kernel.sample(position)
-                generator.set_state(torch.get_rng_state())
             kept.append(position["flat"].detach())
             callback()
         step_size = kernel.step_size

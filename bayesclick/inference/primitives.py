@@ -13,13 +13,16 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.base import completed, whole
 from bayesclick.distributions.page import ByLastClick
+from bayesclick.errors import DataError
 from bayesclick.inference.terms import LinearPredictor, Lookup, Matrix, Term, Vector
 
 # A learned precision has this Gamma prior, whose mean is a scale of 0.5.
@@ -168,10 +171,31 @@ class _Substituting(Messenger):
         msg.update(value=torch.empty(0) if value is None else value, done=True, stop=True)
 
     def _pyro_sample(self, msg: Any) -> None:
-        raise TypeError(
-            f"The program calls pyro.sample({msg['name']!r}). Declare unknowns with "
-            "`self.chance` or `self.score`, and outcomes with `observe`."
+        if msg["name"] == "clicks":  # observed without `observe`, perhaps in a plate
+            inner = msg["fn"].base_dist if type(msg["fn"]) is ExpandedDistribution else msg["fn"]
+            self._pyro_observe(stand_in := {"args": ("clicks", inner, msg["value"])})
+            msg.update(value=stand_in["value"], done=True)
+        elif not site_is_subsample(msg) and not msg["infer"].get("_deterministic"):
+            self._pyro_param(msg)
+        msg["stop"] = True
+
+    def _pyro_param(self, msg: Any) -> None:
+        raise DataError(
+            f"The program has a Pyro site of its own, {msg['name']!r}, which has no value here. "
+            "Fit it with method='pyro', and use that posterior."
         )
+
+
+class WithPredictors(Messenger):
+    """Runs a program with these linear predictors, and so their priors, in place of its own."""
+
+    def __init__(self, predictors: tuple[LinearPredictor, ...]) -> None:
+        super().__init__()
+        self.predictors = {predictor.name: predictor for predictor in predictors}
+
+    def _pyro_score(self, msg: Any) -> None:
+        predictor, pages = msg["args"]
+        msg["args"] = self.predictors[predictor.name], pages
 
 
 def run(

@@ -20,7 +20,8 @@ from bayesclick.data.encoder import Encoder
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
 from bayesclick.files import replacing
-from bayesclick.inference.guide.gaussian import Guide, Samples
+from bayesclick.inference.guide.draws import OwnSites, Samples
+from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.guide.weights import Weights
@@ -110,8 +111,8 @@ def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
     arrays |= {f"model/{name}": values for name, values in fit.model.attachments().items()}
     for table, part in guide.components.items():
         arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
-    if guide.samples is not None:
-        arrays |= _by_key(guide.samples, _SAMPLE_ARRAYS, "nuts/")
+    about_draws, draws = _pack_draws(guide.samples, fit.model)
+    arrays |= draws
     arrays = {name: np.require(values, requirements="C") for name, values in arrays.items()}
     described = _by_key(fit, _FIT_FIELDS) | {
         "model": fit.model.describe(),
@@ -120,7 +121,7 @@ def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
         "precisions": guide.precisions,
         **_by_key(guide, _GUIDE_NUMBERS),
         "scalings": fit.encoder.scalings,
-        "nuts": guide.samples and guide.samples.diagnostics,
+        **about_draws,
     }
     return described, arrays
 
@@ -154,10 +155,7 @@ def unpack(
             for t, term in terms.items()
             if isinstance(term, ComponentTerm)
         },
-        samples=described["nuts"]
-        and Samples(
-            **_by_attribute(under("nuts", arrays), _SAMPLE_ARRAYS), diagnostics=described["nuts"]
-        ),
+        samples=_unpack_draws(described, arrays, model, path),
         curvature=_unpack_sparse(under("curvature", shared)),
         **_by_attribute(described, _GUIDE_NUMBERS),
         **_by_attribute(shared, _GUIDE_ARRAYS),
@@ -238,6 +236,33 @@ def _unpack_pairs(arrays: Arrays, predictors: int) -> PairSites:
         cross_precision=cross,
         pair_features=under("traits", arrays),
     )
+
+
+def _pack_draws(samples: Samples | None, model: Program) -> tuple[dict[str, Any], Arrays]:
+    if samples is None:
+        return {"nuts": None}, {}
+    described: dict[str, Any] = {"nuts": samples.diagnostics, "drawn_by": samples.method}
+    arrays = _by_key(samples, _SAMPLE_ARRAYS, "nuts/")
+    if (own := samples.own) is not None:
+        described["own_sites"] = {"random": own.random, "names": model.own_sites}
+        arrays |= {f"latents/{name}": values for name, values in own.latents.items()}
+        arrays |= {f"parameters/{name}": values for name, values in own.parameters.items()}
+    return described, arrays
+
+
+def _unpack_draws(
+    described: dict[str, Any], arrays: Arrays, model: Program, path: object
+) -> Samples | None:
+    own = None
+    if about := described.get("own_sites"):
+        own = OwnSites(under("latents", arrays), under("parameters", arrays), about["random"])
+    if set(model.own_sites) != set(about["names"] if about else ()):
+        raise DataError(f"{path} was fitted with other Pyro sites than {model!r} now has.")
+    if described["nuts"] is None:
+        return None
+    draws = _by_attribute(under("nuts", arrays), _SAMPLE_ARRAYS)
+    method = described.get("drawn_by", "nuts")
+    return Samples(**draws, diagnostics=described["nuts"], method=method, own=own)
 
 
 def _pack_ids(vocabulary: Vocabulary) -> np.ndarray:

@@ -82,7 +82,7 @@ def _take_in(
     return replace(
         fit,
         guide=guide,
-        sample=_resampled(fit, rows, rng),
+        sample=resampled(fit, rows, rng),
         replay_buffer=replay_buffer,
         pages=fit.pages + len(rows),
         impressions=fit.impressions + int(rows.starts[-1]),
@@ -118,7 +118,7 @@ def _looks(rows: EncodedLog, seen: int, rng: np.random.Generator) -> Iterator[En
         start += size
 
 
-def _resampled(fit: FitState, rows: EncodedLog, rng: np.random.Generator) -> EncodedLog:
+def resampled(fit: FitState, rows: EncodedLog, rng: np.random.Generator) -> EncodedLog:
     """A sample of the old and new pages in proportion, which keeps the page that goes deepest."""
     total = fit.impressions + rows.starts[-1]
     parts = []

@@ -3,6 +3,7 @@
 import os
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -16,16 +17,16 @@ from tqdm import tqdm
 from bayesclick.data.encoded import concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference import nuts, storage
+from bayesclick.inference import nuts, pyro_svi, storage
 from bayesclick.inference.collective import Collective, ProcessCollective
 from bayesclick.inference.options import MOST_PASSES, FitOptions
 from bayesclick.inference.program.inputs import whole
 from bayesclick.inference.sharding import joined, own_part
 from bayesclick.inference.state import FitState
-from bayesclick.inference.stream import learn
+from bayesclick.inference.stream import learn, resampled
 
 _QUIET_SECONDS = 2.0
-NUTS_RESULTS = 200_000
+NUTS_RESULTS, PYRO_RESULTS = 200_000, 5_000_000
 
 
 def train(
@@ -43,6 +44,11 @@ def train(
 ) -> FitState:
     """`fit` after it has taken in `source`. The options are those of `Posterior.update`."""
     _check(discount, seed, passes, device)
+    if fit.guide.samples is not None and not fit.guide.samples.has_sites:
+        raise DataError(
+            "This posterior is kept as draws from Pyro's own inference, which cannot take in more "
+            "pages. Fit the model again on the old and the new pages together."
+        )
     if valid is not None:
         if not any(
             predictor.component_terms and not predictor.local for predictor in fit.guide.predictors
@@ -93,17 +99,8 @@ def sample(
     fit: FitState, source: Any, chains: int, draws: int, warmup: int, **options: Any
 ) -> FitState:
     """A first fit by NUTS, which starts from the variational one."""
-    chains, draws = whole_number("chains", chains, 1), whole_number("draws", draws, 4)
-    warmup, logs, size = whole_number("warmup", warmup, 1), [], 0
-    if fit.guide.components:
-        raise DataError("NUTS cannot sample factors or a network. Use the default method.")
-    for log in fit.model.chunks(source):
-        logs.append(log)
-        if (size := size + len(log.rank)) > NUTS_RESULTS:
-            raise DataError(
-                f"NUTS takes up to {NUTS_RESULTS:,} results, and this log has more. "
-                "Use the default method, or a part of the log."
-            )
+    _check_draws(fit, "NUTS", chains, draws, warmup)
+    logs = _all_chunks(fit, source, "NUTS", NUTS_RESULTS)
     fit = train(fit, logs, **options)
     rows = concatenate([fit.model.encode(fit.encoder, log)[1] for log in logs])
     rows = fit.guide.completed(rows, learning=False)
@@ -112,6 +109,83 @@ def sample(
             fit.guide, fit.model, rows, chains, draws, warmup, options["seed"], bar.update
         )
     return replace(fit, guide=guide)
+
+
+def train_with_pyro(
+    fit: FitState,
+    source: Any,
+    pyro_options: pyro_svi.PyroOptions,
+    chains: int,
+    draws: int,
+    warmup: int | None,
+    **options: Any,
+) -> FitState:
+    """A first fit by Pyro's own SVI; and then by NUTS, if there is a `warmup`."""
+    name, most = ("Pyro's SVI", PYRO_RESULTS) if warmup is None else ("NUTS", NUTS_RESULTS)
+    seed, progress = options["seed"], options["progress"]
+    _check(1.0, seed, options["passes"], options["device"])
+    _check_draws(fit, name, chains, draws, 1 if warmup is None else warmup)
+    if options["checkpoint"] is not None or options["distributed"] or options["device"] != "cpu":
+        raise DataError(f"{name} runs in one process on the CPU, with no checkpoint.")
+    encoder, encoded, report = fit.encoder, [], Counter[str]()
+    for log in _all_chunks(fit, source, name, most):
+        encoder, rows = fit.model.encode(encoder, log)
+        if "click" not in rows.columns:
+            raise DataError(fit.model.no_outcome)
+        encoded.append(rows)
+        report.update(log.report)
+    rows = concatenate(encoded)
+    problem = pyro_svi.Problem(fit.model, fit.guide.completed(rows, learning=True))
+    pyro_svi.check_size(problem, chains * draws)
+    if warmup is not None and problem.declared.parameters:
+        raise DataError(
+            f"NUTS cannot train the parameter {problem.declared.parameters[0]!r}. Give it a prior "
+            "with pyro.sample, or use method='pyro'."
+        )
+
+    with _bar("Fitting", "steps", progress) as bar:
+        trained = pyro_svi.optimise(problem, pyro_options, options["passes"], seed, bar.update)
+    if warmup is None:
+        guide = pyro_svi.drawn(problem, trained, chains, draws)
+        if not trained.converged and not (options["passes"] or pyro_options.steps):
+            warnings.warn("Pyro's SVI has not converged. Raise steps=.", stacklevel=3)
+    else:
+        with _bar("NUTS", "draws", progress, chains * (warmup + draws)) as bar:
+            guide = nuts.sample_own(problem, trained, chains, draws, warmup, seed, bar.update)
+    impressions = int(rows.starts[-1])
+    return replace(
+        fit,
+        encoder=encoder,
+        guide=guide,
+        sample=resampled(fit, rows, np.random.default_rng(seed)),
+        pages=len(rows),
+        impressions=impressions,
+        report=dict(report + Counter(problem.left_out)),
+        elbo=tuple(value / impressions for value in trained.elbo),
+        converged=trained.converged or warmup is not None,
+    )
+
+
+def _check_draws(fit: FitState, method: str, chains: int, draws: int, warmup: int) -> None:
+    for name, value, least in (("chains", chains, 1), ("draws", draws, 4), ("warmup", warmup, 1)):
+        whole_number(name, value, least)
+    if fit.guide.components:
+        raise DataError(f"{method} cannot sample factors or a network. Use the default method.")
+
+
+def _all_chunks(fit: FitState, source: Any, method: str, most: int) -> list[ClickLog]:
+    """The log for a method that holds it whole, which takes up to `most` results."""
+    logs, size = [], 0
+    for log in fit.model.chunks(source):
+        logs.append(log)
+        if (size := size + len(log.rank)) > most:
+            raise DataError(
+                f"{method} takes up to {most:,} results, and this log has more. "
+                "Use the default method, or a part of the log."
+            )
+    if not logs:
+        raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
+    return logs
 
 
 def _bar(title: str, unit: str, shown: bool, total: int | None = None) -> tqdm:

@@ -16,9 +16,10 @@ from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import score
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
+from bayesclick.inference.pyro_svi import PyroOptions
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import LinearPredictor, Term
-from bayesclick.inference.train import sample, train
+from bayesclick.inference.train import sample, train, train_with_pyro
 from bayesclick.results.posterior import Posterior
 
 HIGHEST_RANK = 64
@@ -72,7 +73,7 @@ class Model(Program):
         self,
         log: Any,
         *,
-        method: str = "svi",
+        method: str | None = None,
         seed: int = 0,
         passes: int | None = None,
         device: str = "cpu",
@@ -82,6 +83,10 @@ class Model(Program):
         chains: int = 2,
         draws: int = 300,
         warmup: int = 50,
+        guide: Any = None,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
     ) -> Posterior:
         """Fit the model to a log.
 
@@ -91,7 +96,9 @@ class Model(Program):
             A `ClickLog`, a DataFrame, a path (which is streamed), or an iterator of those, each of
             which is read once.
         method
-            "svi": natural-gradient steps. "nuts": exact draws, for checking on small logs.
+            "svi": the library's own fast fit. "pyro": Pyro's `SVI`. "nuts": exact draws, for
+            checking on small logs. By default "svi", or "pyro" if the program has its own
+            `pyro.sample`, `pyro.param` or `pyro.module`, or if a `guide` is given.
         passes
             At most this many passes over each chunk. By default, until it converges. With 1, each
             page gets one look, which is rougher.
@@ -104,15 +111,37 @@ class Model(Program):
         progress
             Show a progress bar on standard error once the work has taken two seconds.
         chains, draws, warmup
-            For NUTS: how many chains, and how many draws each keeps and discards.
+            For NUTS: how many chains, and how many draws each keeps and discards. "pyro" keeps
+            `chains * draws` independent draws.
+        guide
+            For "pyro": a class such as `AutoNormal`, or a Pyro guide that takes the pages. Sites
+            that it leaves out get the default guide.
+        steps, batch_size, learning_rate
+            For "pyro": by default 1,200 steps, each on a quarter of the pages, with a learning rate
+            that falls from 0.1. A module's weights get a fifth of that rate.
         """
         options: dict[str, Any] = {"seed": seed, "passes": passes, "progress": progress}
         options |= {"device": device, "checkpoint": checkpoint, "distributed": distributed}
-        if method not in ("svi", "nuts"):
-            raise DataError(f"method must be 'svi' or 'nuts', not {method!r}.")
+        start, own = FitState.start(self), self.own_sites
+        pyro_options = PyroOptions(guide, steps, batch_size, learning_rate)
+        if method is None:
+            method = "pyro" if own or guide is not None else "svi"
+        if method not in ("svi", "pyro", "nuts"):
+            raise DataError(f"method must be 'svi', 'pyro' or 'nuts', not {method!r}.")
+        if method == "pyro":
+            return Posterior(
+                train_with_pyro(start, log, pyro_options, chains, draws, None, **options)
+            )
+        if guide is not None or (pyro_options != PyroOptions() and not own):
+            raise DataError("guide, steps, batch_size and learning_rate are for method='pyro'.")
+        if method == "nuts" and own:
+            fit = train_with_pyro(start, log, pyro_options, chains, draws, warmup, **options)
+            return Posterior(fit)
         if method == "nuts":
-            return Posterior(sample(FitState.start(self), log, chains, draws, warmup, **options))
-        return Posterior(train(FitState.start(self), log, **options))
+            return Posterior(sample(start, log, chains, draws, warmup, **options))
+        if own:
+            raise DataError(f"method='svi' cannot fit the program's own {own[0]!r}. Use 'pyro'.")
+        return Posterior(train(start, log, **options))
 
     def pages(self, log: Any, dtype: torch.dtype = torch.float32) -> Pages:
         """A log as this program's argument, for Pyro's `Predictive`, NUTS or `SVI`.

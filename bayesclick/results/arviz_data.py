@@ -13,7 +13,12 @@ from scipy.special import ndtr
 from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import whole_number
-from bayesclick.inference.guide.marginals import Marginals, sampler_diagnostics
+from bayesclick.inference.guide.marginals import (
+    Marginals,
+    own_latents,
+    own_sites,
+    sampler_diagnostics,
+)
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
@@ -60,6 +65,8 @@ def to_arviz(
     }
     if predictive is not None:
         data["observed_data"] = _outcomes(predictive.rows.columns["click"], predictive.rows)
+    if own := own_sites(fit.guide):
+        layout.ids |= {name: (_own_dims(name, x), x) for name, x in own.parameters.items()}
     if layout.ids:
         data["constant_data"] = layout.ids
     if layout.cuts:
@@ -228,4 +235,10 @@ class _Layout:
             values = (design @ shared[:, : design.shape[1]].T).T
             values = ndtr(values) if is_probability else values
             variables[name] = dims, values if dims else values[:, 0]
+        for name, values in own_latents(marginals.guide, count, np.random.default_rng(key)).items():
+            variables[name] = _own_dims(name, values[0]), values
         return variables
+
+
+def _own_dims(name: str, value: np.ndarray) -> tuple[str, ...]:
+    return tuple(f"{name}_dim_{i}" for i in range(np.ndim(value)))

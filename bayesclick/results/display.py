@@ -7,7 +7,7 @@ import pandas as pd
 
 from bayesclick.data.encoded import queries_of
 from bayesclick.inference.components.network import Network
-from bayesclick.inference.guide.marginals import sampler_diagnostics
+from bayesclick.inference.guide.marginals import fitted_by, own_sites, sampler_diagnostics
 from bayesclick.inference.state import FitState
 from bayesclick.results import propensities
 from bayesclick.results.estimates import named_table, relevance_table
@@ -27,6 +27,8 @@ def notes(fit: FitState) -> list[str]:
             "divergences). Raise warmup= and draws=."
         )
     notes += [note for each in fit.guide.components.values() for note in each.notes]
+    if (own := own_sites(fit.guide)) and own.parameters:
+        notes.append("The program's own parameters are point estimates: no interval covers them.")
     if fit.model.of_pages and not propensities.separable(fit):
         notes.append(propensities.INSEPARABLE)
     return notes
@@ -35,7 +37,12 @@ def notes(fit: FitState) -> list[str]:
 def html(fit: FitState) -> str:
     """What was fitted, any notes, the shared probabilities, and the busiest query's top results."""
     chains = fit.guide.chains
-    method = f"NUTS, {chains} chains" if chains else "natural-gradient SVI"
+    methods = {
+        "svi": "natural-gradient SVI",
+        "pyro": "Pyro's SVI",
+        "nuts": f"NUTS, {chains} chains",
+    }
+    method = methods[fitted_by(fit.guide)]
     if any(
         isinstance(term, Network) for predictor in fit.guide.predictors for term in predictor.terms
     ):

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bayesclick.data.readers.flat import cell_logs
 from bayesclick.errors import DataError
+from bayesclick.inference.guide.marginals import own_sites
 from bayesclick.inference.program.inputs import joined
 from bayesclick.inference.state import FitState
 from bayesclick.results import propensities, shared_tables
@@ -46,8 +48,11 @@ def named_table(fit: FitState, name: str, level: float = 0.9) -> pd.DataFrame:
         return shared_tables.fixed_table(fixed[name])
     if _has_cells(fit) and (name,) == fit.model.relevance_from:
         return relevance_table(fit, level)
+    own = _own_draws(fit)
+    if name in own:
+        return shared_tables.site_table(own[name], level)
     if name not in predictors:
-        names = sorted({*predictors, *groups, *fixed})
+        names = sorted({*predictors, *groups, *fixed, *own})
         raise DataError(f"{type(fit.model).__name__} has no {name!r}. It has {names}.")
     if predictors[name].local:
         return pair_table(fit, (name,), fit.model.relevance, level)
@@ -55,6 +60,14 @@ def named_table(fit: FitState, name: str, level: float = 0.9) -> pd.DataFrame:
     if predictors[name].certain_at_top and "last_click" not in table:
         return propensities.widened(fit, table, level)
     return table
+
+
+def _own_draws(fit: FitState) -> dict[str, np.ndarray]:
+    """[draw, ...] for each of the program's own sites. A parameter has one draw."""
+    if (own := own_sites(fit.guide)) is None:
+        return {}
+    latents = {name: np.concatenate(chains) for name, chains in own.latents.items()}
+    return latents | {name: value[None] for name, value in own.parameters.items()}
 
 
 def propensity_table(fit: FitState, level: float = 0.9) -> pd.DataFrame:

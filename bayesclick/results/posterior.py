@@ -99,7 +99,7 @@ class Posterior:
 
         A probability of a pair has `relevance`'s columns. Others have `rank` and `last_click`, as
         far as they depend on them. A name that stands for several probabilities adds a `parameter`
-        column.
+        column. The name of a program's own latent variable or parameter works too.
         """
         return estimates.named_table(self.state, name, level)
 

@@ -12,11 +12,12 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.guide.predictive import NODE_SHARES, PosteriorPredictive
-from bayesclick.inference.primitives import Substitution, run
+from bayesclick.inference.primitives import Substitution
 from bayesclick.inference.program import inputs
+from bayesclick.inference.program.replay import Replay, click_distribution
 from bayesclick.inference.state import FitState
 from bayesclick.results import summaries
-from bayesclick.results.draws import available, page_blocks
+from bayesclick.results.draws import NUMBERS_AT_ONCE, available, page_blocks
 
 BATCH_RESULTS = 400_000
 
@@ -35,8 +36,11 @@ def distributions(
     draws: int = 1,
 ) -> Iterator[tuple[Pages, Any]]:
     """Batches of the predictive's pages, each with the distribution of its clicks."""
-    for pages in batches(predictive.rows, max(BATCH_RESULTS // draws, 1000), dtype):
-        yield pages, run(fit.model, pages, answer)["clicks"].distribution
+    # A replay runs the program once a draw, which is too slow on small batches.
+    numbers = NUMBERS_AT_ONCE if isinstance(answer, Replay) else BATCH_RESULTS
+    results = min(max(numbers // draws, 1000), BATCH_RESULTS)
+    for pages in batches(predictive.rows, results, dtype):
+        yield pages, click_distribution(fit.model, pages, answer)
 
 
 def probabilities(

@@ -70,6 +70,13 @@ def fixed_table(value: float | list[float]) -> pd.DataFrame:
     return pd.DataFrame(ranks | {"mean": values, "sd": 0.0, "lower": values, "upper": values})
 
 
+def site_table(draws: np.ndarray, level: float) -> pd.DataFrame:
+    """A program's own site, from [draw, ...] values. An array gets its flat `index`, from 0."""
+    flat = draws.reshape(len(draws), -1).astype(float)
+    index = {"index": np.arange(flat.shape[1])} if draws.ndim > 1 else {}
+    return pd.DataFrame(index | summaries.of_draws(flat, level))
+
+
 def weight_table(fit: FitState, level: float) -> pd.DataFrame:
     """The bias, the usual rank's slope, and each feature value's weight, in each predictor."""
     parts = [

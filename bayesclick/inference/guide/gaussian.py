@@ -4,27 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from bayesclick.data.arrays import padded, run_starts
 from bayesclick.data.encoded import EncodedLog, queries_of
+from bayesclick.inference.guide.draws import Samples
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites, widened
 from bayesclick.inference.guide.variables import Precisions, initial_precisions
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.program.component import Component
 from bayesclick.inference.terms import LinearPredictor, Term, UsualRank
-
-
-class Samples(NamedTuple):
-    """NUTS's draws: [chain, draw, weight], and [chain, draw, local head, pair]."""
-
-    shared: np.ndarray
-    totals: np.ndarray
-    diagnostics: dict[str, float]
 
 
 @dataclass(frozen=True)

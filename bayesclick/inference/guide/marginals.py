@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bayesclick.inference.guide.gaussian import Guide, Samples
+from bayesclick.inference.guide.draws import OwnSites, Samples
+from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.sites import PairSites, scale_rows, widened
 from bayesclick.inference.guide.variables import Variables, coupling
 from bayesclick.inference.terms import USUAL_RANK, Feature, LinearPredictor
@@ -36,6 +37,24 @@ Marginal = Gaussian | np.ndarray
 def sampler_diagnostics(guide: Guide) -> dict[str, float]:
     """What NUTS measured of its own mixing. Other fits have nothing."""
     return {} if guide.samples is None else dict(guide.samples.diagnostics)
+
+
+def fitted_by(guide: Guide) -> str:
+    """The method, as `fit` names it."""
+    return "svi" if guide.samples is None else guide.samples.method
+
+
+def own_sites(guide: Guide) -> OwnSites | None:
+    """The draws of a program's own latent variables and its parameters, if it has any."""
+    return None if guide.samples is None else guide.samples.own
+
+
+def own_latents(guide: Guide, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """[draw, ...] for each own latent variable, joint with `Marginals.draw` of an equal `rng`."""
+    if guide.samples is None or guide.samples.own is None:
+        return {}
+    chosen = guide.samples.choose(count, rng)
+    return {name: values[chosen] for name, values in guide.samples.own.latents.items()}
 
 
 def shared_marginal(guide: Guide, design: sparse.csr_array) -> Marginal:
@@ -152,13 +171,11 @@ class Marginals:
     def _sampled(
         self, samples: Samples, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """All of NUTS's draws chain by chain, or a random `count` of them.
+        """All the stored draws chain by chain, or a random `count` of them.
 
         Whatever the log never showed is drawn from the Gaussian.
         """
-        (_, each, known), made = samples.shared.shape, self.guide.draws
-        places = np.arange(made) if count == made else np.resize(rng.permutation(made), count)
-        chosen = np.divmod(places, each)
+        known, chosen = samples.shared.shape[-1], samples.choose(count, rng)
         shared = self.guide.draw(count, rng)
         shared[:, :known] = samples.shared[chosen]
         _, totals = self._given(shared, rng)

@@ -8,6 +8,7 @@ A model that is not linear in its probabilities is averaged by Gauss-Hermite qua
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 
@@ -19,12 +20,15 @@ from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.marginals import Marginals, own_latents, own_sites
 from bayesclick.inference.primitives import Substitution, compose, link, probit
+from bayesclick.inference.program.own_sites import OwnValues
+from bayesclick.inference.program.replay import Replay
 from bayesclick.inference.terms import PAIR, USUAL_RANK, USUAL_RANK_CENTRE, LinearPredictor, Term
 
 Tables = dict[Term, Tensor]
 
+_AVERAGED_DRAWS = 32
 _NODES, NODE_SHARES = np.polynomial.hermite_e.hermegauss(11)
 NODE_SHARES /= NODE_SHARES.sum()
 
@@ -106,16 +110,40 @@ class PosteriorPredictive:
 
         A page's probability is linear in each probability, so this averages it over the posterior.
         """
-        return _answer(self._moments, _mean, _weigh_moments)
+        answer = _answer(self._moments, _mean, _weigh_moments)
+        if (own := own_sites(self.guide)) is None:
+            return answer
+        # It need not be linear in a program's own latent variables, so those are averaged by draws.
+        count = min(_AVERAGED_DRAWS, self.guide.draws) if own.random else 1
+        values = own_values(self.guide, count, np.random.default_rng(0))
+        return Replay([answer] * count, values, averaged=True)
 
     def draws(self, count: int, rng: np.random.Generator) -> Substitution:
         """Gives [count, page, rank] joint draws, the same in every batch."""
+        own = own_values(self.guide, count, deepcopy(rng))
         shared, totals = self.marginals.draw(count, rng)
         tables = {
             predictor.name: self._tables(predictor, shared, totals, rng)
             for predictor in self.guide.predictors
         }
-        return _answer(tables, link, torch.mul)
+        if not own:
+            return _answer(tables, link, torch.mul)
+        each = (
+            {name: {term: x[i] for term, x in terms.items()} for name, terms in tables.items()}
+            for i in range(count)
+        )
+        return Replay([_answer(one, link, torch.mul) for one in each], own, averaged=False)
+
+
+def own_values(guide: Guide, count: int, rng: np.random.Generator) -> list[OwnValues]:
+    """The values of a program's own sites in each of `count` draws; none if it has no such site."""
+    if (own := own_sites(guide)) is None:
+        return []
+    latents, seeds = own_latents(guide, count, rng), rng.integers(2**62, size=count).tolist()
+    return [
+        OwnValues({name: x[i] for name, x in latents.items()}, own.parameters, seed)
+        for i, seed in enumerate(seeds)
+    ]
 
 
 def _answer(

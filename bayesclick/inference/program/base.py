@@ -7,8 +7,7 @@ from functools import reduce
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
@@ -16,8 +15,8 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.readers.source import chunks
 from bayesclick.errors import DataError
-from bayesclick.inference.primitives import link, run
-from bayesclick.inference.terms import Feature, LinearPredictor, Matrix, Popularity, Vector
+from bayesclick.inference.program.own_sites import Declared, declared_by
+from bayesclick.inference.terms import Feature, LinearPredictor, Popularity
 
 _KINDS: dict[str, type["Program"]] = {}
 
@@ -71,7 +70,10 @@ class Program(ABC):
         return {"kind": _kind(type(self)), "settings": self.settings()}
 
     def settings(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        """The fields, but for torch modules given to `pyro.module`, which a fit stores by name."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        modules = [k for k, v in values.items() if isinstance(v, nn.Module) and self.of_pages]
+        return {k: v for k, v in values.items() if k not in modules}
 
     @staticmethod
     def described(
@@ -133,23 +135,21 @@ class Program(ABC):
 
     def predictors(self, observed: tuple[str, ...] = ("click",)) -> tuple[LinearPredictor, ...]:
         """The linear predictors that the program declares when these columns are observed."""
-        found: dict[str, LinearPredictor] = {}
+        return tuple(self._declared(observed, depth=1).predictors.values())
 
-        def record(predictor: LinearPredictor, pages: Pages) -> Tensor:
-            found[predictor.name] = predictor
-            whole = isinstance(predictor.terms[0], Matrix | Vector)
-            return link(
-                predictor,
-                torch.zeros(len(predictor.terms[0].levels(pages.rows)) if whole else (1, 1)),
-            )
+    @property
+    def own_sites(self) -> list[str]:
+        """The names of the program's own `pyro.sample`, `pyro.param` and `pyro.module` sites."""
+        return self._declared(("click",), depth=2).own_sites if self.of_pages else []
 
-        one = np.ones(1, np.int32)
-        columns: dict[str, np.ndarray] = {"pair": one - 1, "rank": one} | dict.fromkeys(
-            observed, one > 0
-        )
-        columns |= dict.fromkeys(self.columns, np.zeros(1, np.float32))
-        run(self, Pages(EncodedLog(np.arange(2), columns, {"pair": one - 1}), one - 1), record)
-        return tuple(found.values())
+    def _declared(self, observed: tuple[str, ...], depth: int) -> Declared:
+        """What the program declares on one made-up page."""
+        pair = np.arange(depth, dtype=np.int32)
+        columns: dict[str, np.ndarray] = {"pair": pair, "rank": pair + 1}
+        columns |= dict.fromkeys(observed, pair == 0)
+        columns |= dict.fromkeys(self.columns, np.zeros(depth, np.float32))
+        rows = EncodedLog.of_pairs(np.array([0, depth]), columns, {"pair": pair.astype(np.int64)})
+        return declared_by(self, Pages(rows, np.zeros(1, int)))
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from bayesclick.data.pages import batches
 from bayesclick.data.readers.source import chunks
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
-from bayesclick.inference.primitives import run
+from bayesclick.inference.program.replay import click_distribution
 from bayesclick.inference.state import FitState
 from bayesclick.results.export.judgments import judgments
 from bayesclick.results.prediction import BATCH_RESULTS, predictive_of
@@ -48,9 +48,7 @@ def _propensities(fit: FitState, log: ClickLog) -> np.ndarray:
     def click_chances(rows: EncodedLog) -> np.ndarray:
         chances = np.empty(len(log.rank))
         for pages in batches(rows, BATCH_RESULTS, torch.float64):
-            pages.unpad(
-                run(fit.model, pages, predictive.means)["clicks"].distribution.mean, chances
-            )
+            pages.unpad(click_distribution(fit.model, pages, predictive.means).mean, chances)
         return chances
 
     rows = predictive.rows.without("click")

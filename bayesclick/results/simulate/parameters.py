@@ -1,6 +1,6 @@
 """Sets of parameters that stay the same from call to call: given by the user, or drawn once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,8 +16,10 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.fixed_draw import FixedDraw
+from bayesclick.inference.guide.predictive import own_values
 from bayesclick.inference.primitives import compose, link
 from bayesclick.inference.program.base import Program
+from bayesclick.inference.program.own_sites import OwnValues
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import Column, LinearPredictor, Lookup, Term
 from bayesclick.results.evaluate import labels
@@ -27,6 +29,9 @@ ByPlace = Callable[[np.ndarray, np.ndarray], Any]
 
 
 class Parameters(Protocol):
+    own: Sequence[OwnValues]
+    """The values of the program's own Pyro sites: one set, or none."""
+
     def rows(self, log: ClickLog) -> EncodedLog:
         """The log, with a column for each predictor: the sum of its terms but the rank's."""
 
@@ -42,6 +47,7 @@ class Given:
     """Probabilities from a table of pairs, or from functions of the rank and the last click."""
 
     def __init__(self, model: Program, pairs: pd.DataFrame, functions: Mapping[str, ByPlace]):
+        self.own: Sequence[OwnValues] = ()
         self.encoder, keys = labels.keys_of(pairs, Encoder())
         self.model, self.keys, self.functions = model, np.unique(keys), functions
         names = [predictor.name for predictor in model.predictors()]
@@ -105,6 +111,7 @@ class Drawn:
 
     def __init__(self, fit: FitState, seed: int) -> None:
         self.model, self.encoder, self.draw = fit.model, fit.encoder, FixedDraw(fit.guide, seed)
+        self.own: Sequence[OwnValues] = own_values(fit.guide, 1, np.random.default_rng(seed))
         self.predictors = [self.draw.guide.predictor(x.name) for x in fit.model.predictors()]
         self.by_rank = {x.name: self.draw.rank_tables(x) for x in self.predictors}
 

@@ -12,9 +12,10 @@ from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference.primitives import Substitution, run
+from bayesclick.inference.primitives import Substitution
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
+from bayesclick.inference.program.replay import click_distribution, with_predictors
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import LinearPredictor
 from bayesclick.results.prediction import BATCH_RESULTS, predictive_of, probabilities_in
@@ -63,12 +64,12 @@ def visit(
 ) -> dict[str, Tensor]:
     """[..., page, rank] `click`, and what lay behind it if that is asked for."""
     if not hidden:
-        clicks = run(model, pages, answer)["clicks"].distribution
+        clicks = click_distribution(model, pages, answer)
         return {"click": clicks.visit(generator=generator).clicked}
 
     # A page's distribution sums satisfaction out, so it is drawn first and given as a certainty.
     known, fixed_value = _unfixed(model, _SATISFACTION)
-    would_satisfy = []
+    would_satisfy: list[Tensor] = []
 
     def deciding(predictor: LinearPredictor, pages: Pages) -> Any:
         if predictor.name != _SATISFACTION:
@@ -76,10 +77,11 @@ def visit(
         probability = (fixed_value or answer)(predictor, pages)
         if callable(probability):
             return probability
-        would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < probability)
+        if not would_satisfy:
+            would_satisfy.append(torch.rand(pages.shown.shape, generator=generator) < probability)
         return would_satisfy[0].to(pages.dtype)
 
-    clicks = run(known, pages, deciding)["clicks"].distribution
+    clicks = click_distribution(known, pages, with_predictors(answer, deciding))
     seen = clicks.visit(generator=generator)
     if seen.examined is None or seen.attracted is None:
         raise clicks.lacks("visit(shape, generator)", "simulate hidden states")

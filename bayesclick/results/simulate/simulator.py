@@ -12,9 +12,10 @@ from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference.primitives import run
+from bayesclick.inference.primitives import Substitution
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
+from bayesclick.inference.program.replay import Replay, click_distribution
 from bayesclick.inference.state import FitState
 from bayesclick.results.evaluate import labels as tables
 from bayesclick.results.posterior import Posterior
@@ -63,6 +64,14 @@ class Simulator:
 
     def _start(self, model: Program, parameters: Parameters, seed: int) -> None:
         self.model, self._parameters = model, parameters
+        self._answer: Substitution = parameters.answer
+        if parameters.own:
+            self._answer = Replay([parameters.answer], parameters.own, averaged=True)
+        elif model.own_sites:
+            raise DataError(
+                f"{model!r} has Pyro sites of its own, such as {model.own_sites[0]!r}. Fit it and "
+                "use from_posterior, or simulate with Pyro's Predictive."
+            )
         self._generator = generator_from(np.random.default_rng([whole_number("seed", seed, 0), 1]))
         self._predictor_names = [predictor.name for predictor in model.predictors()]
         self._remembered: dict[tuple[Any, ...], np.ndarray] = {}
@@ -140,7 +149,7 @@ class Simulator:
             `was_satisfied`.
         """
         log, rows = self._read(rankings)
-        return visited(self.model, log, rows, self._parameters.answer, self._generator, hidden)
+        return visited(self.model, log, rows, self._answer, self._generator, hidden)
 
     def _read(self, rankings: Any) -> tuple[ClickLog, EncodedLog]:
         log = inputs.whole(self.model, rankings)
@@ -173,7 +182,7 @@ class Simulator:
             np.array([0, len(docs)]), dict(zip(names, values, strict=True)) | ranks, {}
         )
         pages = Pages(rows, np.zeros(1, int))
-        clicks = visit(self.model, pages, self._parameters.answer, self._generator, False)["click"]
+        clicks = visit(self.model, pages, self._answer, self._generator, False)["click"]
         return clicks.numpy().ravel().astype(np.int64)
 
     def _remember(self, keys: list[Any], columns: dict[str, list[Any]], names: list[str]) -> None:
@@ -197,7 +206,7 @@ class Simulator:
         log, rows = self._read(rankings)
         found = {name: np.empty(len(log.rank)) for name in ("click_chance", *self._predictor_names)}
         for pages in batches(rows, BATCH_RESULTS, torch.float64):
-            clicks = run(self.model, pages, self._parameters.answer)["clicks"].distribution
+            clicks = click_distribution(self.model, pages, self._answer)
             pages.unpad(clicks.mean, found["click_chance"])
             for predictor in self.model.predictors():
                 probability = self._parameters.answer(predictor, pages)
