@@ -23,8 +23,7 @@ import torch
 from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoGuide
-from pyro.optim.clipped_adam import ClippedAdam
-from pyro.optim.optim import PyroOptim
+from pyro.optim.lr_scheduler import PyroLRScheduler
 from pyro.params.param_store import normalize_param_name
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites
@@ -223,16 +222,22 @@ def optimise(
 
     def adam(name: str) -> dict[str, Any]:
         rate = (options.learning_rate or 0.1) * (_MODULE_RATE if name in in_modules else 1)
-        return {"lr": rate, "betas": _BETAS, "lrd": _DECAY ** (1 / steps), "clip_norm": math.inf}
+        return {"lr": rate, "betas": _BETAS}
+
+    def decay(step: int) -> float:
+        return _DECAY ** ((step / steps) ** 2)
 
     try:
         with private.active():
             guide, default, latent_count = _guide(problem, model, options.guide, next(minibatches))
         in_modules = {normalize_param_name(k) for k in copies.registered}
-        svi, values = SVI(model, guide, PyroOptim(ClippedAdam, adam), Trace_ELBO()), []
+        schedule = {"optimizer": torch.optim.Adam, "optim_args": adam, "lr_lambda": decay}
+        optimiser = PyroLRScheduler(torch.optim.lr_scheduler.LambdaLR, schedule)
+        svi, values = SVI(model, guide, optimiser, Trace_ELBO()), []
         for pages in islice(minibatches, steps):
             with private.active():
                 values.append(-svi.step(pages))
+            optimiser.step()
             if not math.isfinite(values[-1]):
                 raise DataError(
                     f"The ELBO is {values[-1]} at step {len(values)}. Check that the program gives "

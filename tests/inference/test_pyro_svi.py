@@ -34,6 +34,7 @@ class TrainedPowerLaw(PowerLaw):
 
 class Networked(bc.ClickModel):
     network = torch.nn.Linear(1, 1)
+    torch.nn.init.ones_(network.weight), torch.nn.init.ones_(network.bias)
 
     def program(self, pages):
         rate = pyro.module("network", self.network)(pages.rank.log()[..., None])[..., 0].sigmoid()
