@@ -1,4 +1,4 @@
-"""Outcomes of results that nobody reads down: ad blocks, table cells, rows of a CTR model.
+"""Distributions without a model of browsing: of ad blocks, table cells and CTR rows.
 
 The last dimension is the block, which is one event. `shown` is 0 in its padding.
 """
@@ -6,6 +6,7 @@ The last dimension is the block, which is one event. `shown` is 0 in its padding
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Generator, Tensor
@@ -16,6 +17,7 @@ from bayesclick.distributions.page import Visit
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 _BEYOND_ALL_CUTS = 1e4
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(11)
 
 
 class Outcomes(TorchDistribution):
@@ -72,7 +74,7 @@ class Logistic(Outcomes):
 
 
 class Counts(Outcomes):
-    """Clicks among `shown` impressions, each with the same `chance`."""
+    """Clicks among `shown` impressions, each with the probability `chance`."""
 
     def __init__(self, chance: Tensor, shown: Tensor) -> None:
         self.chance = chance
@@ -85,8 +87,8 @@ class Counts(Outcomes):
     def log_prob(self, value: Tensor) -> Tensor:
         clicks, skips = value.double(), (self.shown - value).double()  # counts can be huge
         ways = (clicks + skips + 1).lgamma() - (clicks + 1).lgamma() - (skips + 1).lgamma()
-        chance = self.chance.double()
-        return (ways + clicks * chance.log() + skips * (-chance).log1p()).sum(-1)
+        probability = self.chance.double()
+        return (ways + clicks * probability.log() + skips * (-probability).log1p()).sum(-1)
 
     def draw(self, generator: Generator | None = None) -> Tensor:
         return torch.binomial(self.shown.expand(self.size), self.mean, generator)
@@ -105,6 +107,10 @@ class Rates(Outcomes):
     @property
     def mean(self) -> Tensor:
         return self.centre.expand(self.size)
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.log_sd.exp().expand(self.size)
 
     def log_prob(self, value: Tensor) -> Tensor:
         gap = (value - self.centre) * (-self.log_sd).exp()
@@ -159,8 +165,8 @@ class Positions(Outcomes):
         # The difference of two tails is exact only on the side where both are small.
         side = torch.copysign(upper.new_tensor(math.sqrt(0.5)), (upper + lower).detach())
         # Not by `abs`, whose second derivative makes torch import its compiler, for seconds.
-        chance = ((side * lower).erfc() - (side * upper).erfc()) * (side.sign() / 2)
-        return ((chance + torch.finfo(chance.dtype).eps ** 2).log() * self.shown).sum(-1)
+        probability = ((side * lower).erfc() - (side * upper).erfc()) * (side.sign() / 2)
+        return ((probability + torch.finfo(probability.dtype).eps ** 2).log() * self.shown).sum(-1)
 
     def draw(self, generator: Generator | None = None) -> Tensor:
         noise = self._noise(generator)
@@ -171,9 +177,9 @@ class Positions(Outcomes):
 
 
 class Field(Outcomes):
-    """The Gaussian whose energy is `(y'Qy - 2 pull'y) / (2 sd^2)`, with `Q = factor factor'`.
+    """The Gaussian whose energy is `(y'Qy - 2 linear'y) / (2 sd^2)`, with `Q = factor factor'`.
 
-    Its mean is `Q^-1 pull`. A shorter block takes the leading rows and columns of Q.
+    Its mean is `Q^-1 linear`. A shorter block takes the leading rows and columns of Q.
 
     Parameters
     ----------
@@ -182,26 +188,57 @@ class Field(Outcomes):
         Beyond its places, Q is the identity.
     """
 
-    def __init__(self, pull: Tensor, factor: Tensor, log_sd: Tensor, shown: Tensor) -> None:
+    def __init__(self, linear: Tensor, factor: Tensor, log_sd: Tensor, shown: Tensor) -> None:
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         self.inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         self.factor, self.log_sd = factor, log_sd
-        self.whitened = mixed(pull, self.inverse.mT) * shown
+        self.whitened = mixed(linear, self.inverse.mT) * shown
         super().__init__(torch.broadcast_tensors(self.whitened, log_sd)[0], shown)
 
     @property
     def mean(self) -> Tensor:
         return mixed(self.whitened, self.inverse).expand(self.size)
 
+    @property
+    def stddev(self) -> Tensor:
+        variance = mixed(self.shown, self.inverse.square())
+        return (self.log_sd.exp() * variance.sqrt()).expand(self.size)
+
     def log_prob(self, value: Tensor) -> Tensor:
-        stretch = self.factor.diagonal(dim1=-2, dim2=-1).log()[..., None, :]
-        stretch = (stretch * self.shown[..., : stretch.shape[-1]]).sum(-1)
+        log_determinant = self.factor.diagonal(dim1=-2, dim2=-1).log()[..., None, :]
+        log_determinant = (log_determinant * self.shown[..., : log_determinant.shape[-1]]).sum(-1)
         plain = Rates(self.whitened, self.log_sd, self.shown)
-        return plain.log_prob(mixed(value * self.shown, self.factor)) + stretch
+        return plain.log_prob(mixed(value * self.shown, self.factor)) + log_determinant
 
     def draw(self, generator: Generator | None = None) -> Tensor:
         plain = Rates(self.whitened, self.log_sd, self.shown)
         return mixed(plain.draw(generator) * self.shown, self.inverse)
+
+
+class LogOdds(Outcomes):
+    """Click rates that are observed as log odds, which have the distribution `normal`."""
+
+    def __init__(self, normal: Rates | Field) -> None:
+        self.normal = normal
+        super().__init__(normal.log_sd.expand(normal.size), normal.shown)
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean rate. Where clicks are rare, the rate at the mean log odds is well below it."""
+        centre, spread = self.normal.mean, self.normal.stddev
+        nodes = zip(_NODES.tolist(), (_NODE_WEIGHTS / _NODE_WEIGHTS.sum()).tolist(), strict=True)
+        return sum(
+            (w * (centre + x * spread).sigmoid() for x, w in nodes), torch.zeros_like(centre)
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.normal.log_prob(value)
+
+    def draw(self, generator: Generator | None = None) -> Tensor:
+        return self.normal.draw(generator)
+
+    def rate(self, value: Tensor) -> Tensor:
+        return value.sigmoid()
 
 
 def mixed(values: Tensor, matrix: Tensor) -> Tensor:

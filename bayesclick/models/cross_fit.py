@@ -15,11 +15,11 @@ from bayesclick.errors import DataError
 from bayesclick.results.posterior import Posterior
 
 FOLDS = 4
-_TELLING_PAIRS = 20  # with just the counts that the posterior has; chance would not give so many
+_TELLING_PAIRS = 20  # so many pairs would not match the posterior's counts by coincidence
 
 
 def predictions(post: Posterior, log: ClickLog) -> np.ndarray:
-    """Each result's click chance before any click is seen, in the log's sorted order."""
+    """Each result's click probability before any click is seen, in the log's sorted order."""
     return post.predict(log.take(slice(None)), conditional=False)
 
 

@@ -41,29 +41,35 @@ _ODDS_OF_SAMPLING = "\0sampling odds"
 
 @dataclass(frozen=True, repr=False)
 class CTR(Model):
-    """The log odds of a click are a Gaussian bias plus a backbone's output for the row's fields.
+    """The log odds of a click are a bias, a weight for each field's value, and a backbone.
 
-    The backbone's weights are point estimates, so intervals reflect the bias alone. As the
-    `backbone` of a click model, it is the prior mean of a posterior for each pair.
+    The weights, the embeddings and a deep backbone's last layer have a posterior, so a rare value
+    is less sure than a common one. As the `backbone` of a click model, the network alone is the
+    prior mean of each pair.
 
     Parameters
     ----------
     backbone
-        "lr", "fm", "fwfm", "deepfm" or "dcnv2". Or your own torch module, which maps integer codes
-        [row, categorical field] and floats [row, numeric field] to logits [row]; or a callable that
-        makes one from (vocabulary sizes, number of numeric fields, `torch.Generator`). Its codes
-        are below those sizes, and 0 is any value that it was not trained on.
+        "lr", "fm", "fwfm", "fmfm", "deepfm", "dcnv2", "ipnn", "xdeepfm", "fibinet" or "autoint".
+        Or your own torch module, which maps integer codes [row, categorical field] and floats
+        [row, numeric field] to logits [row]; or a callable that makes one from (vocabulary sizes,
+        number of numeric fields, `torch.Generator`). Its codes are below those sizes, and 0 is any
+        value that it was not trained on.
     contrastive
         `CL4CTR` settings, for a backbone that has embeddings.
     fields
-        The columns to use. By default, all but `click`, `satisfied`, and a click log's `page`.
+        The columns to use; a cell may hold a list of values. By default, all but `satisfied`, a
+        click log's `page`, and any column that gives the click away, is nearly unique in each row
+        or holds e-mail addresses. The posterior's `notes` name those.
+    impressions, click
+        The columns of a table of totals, or of the click, if they have none of the usual names.
     categorical, numeric
         Exceptions to the rule that floats, and no others, are numeric.
     negative_rate
         The share of the rows without a click that the training and validation rows have kept.
         Predictions are for the traffic before that sampling.
     options
-        The backbone's own: `dim`, `hidden`, `dropout`, `depth` or `rank` for a named one.
+        The backbone's own, such as `dim`, `hidden` or `dropout` for a named one.
     learning_rate, batch_size
         Adam's. By default they suit the size of the data.
     penalty
@@ -88,6 +94,8 @@ class CTR(Model):
     batch_size: int | None = None
     penalty: float | None = None
     epochs: int = 100
+    impressions: str = "impressions"
+    click: str = "click"
 
     coupling = "rows"
 
@@ -108,8 +116,8 @@ class CTR(Model):
             checked["penalty"] = self.penalty and _positive("penalty", self.penalty, 1e9)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if find("click", self.fields):
-            raise DataError("`click` is what CTR predicts, so it cannot be one of the fields.")
+        if find(self.click, self.fields):
+            raise DataError(f"`{self.click}` is what CTR predicts, so it cannot be a field.")
         for name in (*self.categorical, *self.numeric) if self.fields else ():
             if not find(name, self.fields):
                 raise DataError(f"categorical= or numeric= names {name!r}, which is not a field.")
@@ -138,7 +146,7 @@ class CTR(Model):
         return BIAS.prior(0.0, 3.0), term
 
     def term(self) -> Network:
-        """The backbone, as a term of a click model's score for a query and a document."""
+        """The backbone, as a term of a click model's linear predictor for each pair."""
         if self.categorical or self.numeric or self.negative_rate < 1:
             raise DataError(
                 "A click model's backbone takes no negative_rate=, and its fields' types are the "
@@ -171,13 +179,15 @@ class CTR(Model):
         return build(sizes, numeric, generator, **self.options)
 
     def fit(self, log: Any, *, valid: Any = None, **options: Any) -> Posterior:  # type: ignore[override]
-        """Fit a table, or a path, with a row for each impression. Options are as for `update`.
+        """Fit a table or a path, of single impressions or of totals. Options are as for `update`.
 
         Training stops when `valid` no longer improves, and keeps its best state. Without `valid`,
         a tenth of the rows is held out to find that state, and the training is repeated on all.
         """
         if options.pop("method", "svi") != "svi":
-            raise DataError("A network has no prior to sample from. Use the default method.")
+            raise DataError(
+                "CTR has a fitter of its own, and no prior to sample from. Use the default method."
+            )
         known = list(inspect.signature(Posterior.update).parameters)[2:]
         if unknown := [name for name in options if name not in known]:
             raise DataError(
@@ -196,12 +206,13 @@ class CTR(Model):
     @property
     def no_outcome(self) -> str:
         return (
-            "CTR needs a column called `click`. Rename the one that has the clicks, or for a file "
-            "name it: bc.scan_log(path, click=...)."
+            "CTR needs a column called `click`. Name the one that has the clicks with "
+            "CTR(click=...), and for totals the impressions with CTR(impressions=...)."
         )
 
     def chunks(self, source: Any) -> Iterator[ClickLog]:
-        roles = {"click": "click"}
+        roles = {"click": self.click}
+        roles |= {} if self.impressions == "impressions" else {"impressions": self.impressions}
         return cell_logs(source, roles, self.categorical, self.numeric, self.fields or None)
 
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
-from bayesclick.data.columns import RowError, find
+from bayesclick.data.columns import find
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
@@ -34,15 +34,13 @@ from bayesclick.results.posterior import Posterior
 POSITION_RATES = (1.0, 0.774, 0.666, 0.574, 0.529, 0.502, 0.397, 0.343, 0.26, 0.263)
 """The click rate at positions 1 to 10, relative to the first."""
 
-MOST_IMPRESSIONS = 1e12  # of one cell
-
 _OUTCOMES = {"binomial": "clicks", "gaussian": "ctr", "ordinal": "position"}
 _NO_CELL_NOISE = PAIR.prior(0.0, 0.01)  # the likelihood's own noise stands for it
 
 
 @dataclass(frozen=True, repr=False)
 class MF(Model, FitHooks):
-    """A keyword and ad's score is a bias for each, their factors' product, and side features.
+    """A cell's linear predictor: a bias for its keyword and its ad, their factors, and features.
 
     Every prior scale is learned, one for each dimension of the factors, so a rank that is too high
     costs time and not accuracy. The ad's count of cells is a built-in feature.
@@ -60,7 +58,9 @@ class MF(Model, FitHooks):
     position_rates
         The click rate that each position stands for, under the ordinal likelihood.
     keyword, ad
-        The columns of the ids.
+        The columns of the ids. With `ad=None`, or a table that has no ads, a cell is a keyword.
+    impressions, click
+        The columns of the counts, if they have none of the usual names.
 
     Examples
     --------
@@ -73,7 +73,9 @@ class MF(Model, FitHooks):
     likelihood: str | None = None
     position_rates: Sequence[float] = POSITION_RATES
     keyword: str = "keyword"
-    ad: str = "ad"
+    ad: str | None = "ad"
+    impressions: str = "impressions"
+    click: str = "click"
 
     coupling = "rows"
     averaged = True
@@ -90,19 +92,20 @@ class MF(Model, FitHooks):
         if not (len(self.position_rates) > 1 and all(0 <= x <= 1 for x in self.position_rates)):
             raise DataError("position_rates must hold two or more click rates, from 0 to 1.")
         given = {str(name).casefold() for name in self.features}
-        if leaks := given & {*_OUTCOMES.values()}:
+        if leaks := given & {*_OUTCOMES.values(), self.click.casefold()}:
             raise DataError(f"{sorted(leaks)} is what MF predicts, so it cannot be a feature.")
         if taken := given & {"query", "doc", "cells", "factors"}:
             raise DataError(f"MF has a term of its own called {sorted(taken)}. Rename the column.")
         super().__post_init__()
 
     def program(self, pages: Pages) -> Tensor | None:
-        terms: list[Term] = [QUERY, Feature("doc"), Popularity("cells", scale=1.0)]
+        terms: list[Term] = [QUERY]
+        terms += [Feature("doc"), Popularity("cells", scale=1.0)] if self.ad else []
         terms += [Feature(name) for name in self.features]
-        terms += [Factors("factors", rank=self.rank)] if self.rank else []
+        terms += [Factors("factors", rank=self.rank)] if self.rank and self.ad else []
         if self.likelihood == "binomial":
-            chance = self.score("ctr", [BIAS.prior(-1.5, 1.0), *terms, PAIR], pages, "probit")
-            return observe("clicks", Counts(chance, pages.shown), pages.clicks)
+            rate = self.score("ctr", [BIAS.prior(-1.5, 1.0), *terms, PAIR], pages, "probit")
+            return observe("clicks", Counts(rate, pages.shown), pages.clicks)
         score = self.score("score", [BIAS, *terms, _NO_CELL_NOISE], pages)
         log_sd = self.score(LOG_NOISE, [BIAS], pages)
         fixed = score.new_tensor(self._fixed(pages.rows))
@@ -118,14 +121,15 @@ class MF(Model, FitHooks):
 
     def fit(self, log: Any, **options: Any) -> Posterior:  # type: ignore[override]
         """Fit a table with a row for each cell. The options are those of `Model.fit`."""
-        if self.likelihood is not None:
-            return super().fit(log, **options)
-        logs = self.chunks(log)
-        first = next(logs)
-        counted = first.impressions is not None and first.click is not None
-        rates = not counted and find("ctr", list(first.features))
-        model = replace(self, likelihood="gaussian" if rates else "binomial")
-        return model.fit(chain([first], logs), **options)
+        logs = self._cells(log, optional=("doc",) if self.ad == "ad" else ())
+        model, first = self, next(logs)
+        if first.doc.values.to_pylist() == [""]:  # as a table without ads is read
+            model = replace(model, ad=None)
+        if self.likelihood is None:
+            counted = first.impressions is not None and first.click is not None
+            rates = not counted and find("ctr", list(first.features))
+            model = replace(model, likelihood="gaussian" if rates else "binomial")
+        return Model.fit(model, chain([first], logs), **options)
 
     def restated(self, guide: Guide, rows: EncodedLog) -> Guide:
         return recounted(guide, rows)
@@ -145,7 +149,7 @@ class MF(Model, FitHooks):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The constants that put the outcome on the score's scale. No feature has such names."""
+        """Constants that put the outcome on the predictor's scale. No feature has such names."""
         if self.likelihood == "ordinal":
             return tuple(f" cut {i}" for i in range(1, len(self.position_rates)))
         return () if self.likelihood == "binomial" else (" centre", " spread")
@@ -157,12 +161,18 @@ class MF(Model, FitHooks):
     def no_outcome(self) -> str:
         return (
             "MF needs the columns `clicks` and `impressions`; or `click`, with a row for each "
-            "impression; or `ctr`; or, with likelihood='ordinal', `position`."
+            "impression; or `ctr`; or, with likelihood='ordinal', `position`. Name other columns "
+            "of counts with MF(impressions=..., click=...)."
         )
 
     def chunks(self, source: Any) -> Iterator[ClickLog]:
-        clicks = {"click": "click"} if self.likelihood in (None, "binomial") else {}
-        return cell_logs(source, {"query": self.keyword, "doc": self.ad} | clicks)
+        return self._cells(source)
+
+    def _cells(self, source: Any, optional: Sequence[str] = ()) -> Iterator[ClickLog]:
+        roles = {"query": self.keyword} | ({"doc": self.ad} if self.ad else {})
+        if self.likelihood in (None, "binomial"):
+            roles |= {"click": self.click, "impressions": self.impressions}
+        return cell_logs(source, roles, optional=optional)
 
     def measures_rates(self, rows: EncodedLog) -> bool:
         return self.likelihood != "binomial" or "count" in rows.columns
@@ -172,7 +182,7 @@ class MF(Model, FitHooks):
         return self.likelihood in (None, "gaussian")
 
     def noisy_targets(self, rows: EncodedLog) -> np.ndarray | None:
-        """Each outcome on the score's scale; for a position, the mean between its cuts."""
+        """Each outcome on the predictor's scale; for a position, the mean between its cuts."""
         outcome, fixed = rows.columns["click"], self._fixed(rows)
         if self.likelihood == "ordinal":
             edges = np.r_[np.inf, fixed, -np.inf]
@@ -183,8 +193,8 @@ class MF(Model, FitHooks):
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
         encoder, rows = encoder.encode(log, tuple(self.features))
         if self.likelihood == "binomial":
-            counts = _counts(log)  # without them, each row is one impression
-            return encoder, rows.without("click").adding(**counts) if counts else rows
+            return encoder, rows
+        rows = rows.without("count")
         if self.likelihood == "ordinal":
             outcome = numbers(log, "position", 1, len(self.position_rates), whole=True)
         else:
@@ -207,15 +217,3 @@ class MF(Model, FitHooks):
         if outcome is None:
             return 0.5, 0.1
         return outcome.mean(), outcome.std() if np.ptp(outcome) else 0.1
-
-
-def _counts(log: ClickLog) -> dict[str, np.ndarray]:
-    shown, clicks = (
-        numbers(log, name, 0, MOST_IMPRESSIONS, whole=True) for name in ("impressions", "clicks")
-    )
-    if shown is None or clicks is None:
-        return {} if shown is None else {"count": shown}
-    if (clicks > shown).any():
-        row = int(log.source_rows[(clicks > shown).argmax()])
-        raise RowError(row, "there are more clicks than impressions. Swap or correct them.")
-    return {"count": shown, "click": clicks}

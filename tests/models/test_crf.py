@@ -124,13 +124,13 @@ def test_scores_are_given_beside_the_bases():
     train, test = planted("linear", "click"), planted("linear", "click", seed=1)
     post = fit("linear", train)
     scores, clicked = post.score(test), test["click"] == 1
-    for prefix, chances in (("", post.predict(test)), ("base_", test["ctr"].to_numpy())):
-        pages = test.assign(chance=chances).groupby("page")
-        best = test["click"][pages["chance"].idxmax()].to_numpy()[pages["click"].max() > 0]
-        wins = mannwhitneyu(chances[clicked], chances[~clicked]).statistic
+    for prefix, probabilities in (("", post.predict(test)), ("base_", test["ctr"].to_numpy())):
+        pages = test.assign(p=probabilities).groupby("page")
+        best = test["click"][pages["p"].idxmax()].to_numpy()[pages["click"].max() > 0]
+        wins = mannwhitneyu(probabilities[clicked], probabilities[~clicked]).statistic
         truth = {
-            "log_likelihood": np.log(np.where(clicked, chances, 1 - chances)).mean(),
-            "rmse": np.sqrt(np.mean((chances - clicked) ** 2)),
+            "log_likelihood": np.log(np.where(clicked, probabilities, 1 - probabilities)).mean(),
+            "rmse": np.sqrt(np.mean((probabilities - clicked) ** 2)),
             "auc": wins / clicked.sum() / (~clicked).sum(),
             "precision_at_1": best.mean(),
         }
@@ -230,6 +230,64 @@ def test_a_users_pair_feature_is_fitted_and_asked_for_on_loading(tmp_path):
     np.testing.assert_array_equal(loaded.predict(log), post.predict(log))
 
 
+def test_the_linear_kind_with_features_and_text_matches_least_squares():
+    log, rng = planted("similarity", "rate", ragged=False), np.random.default_rng(1)
+    log = log.assign(price=rng.normal(size=len(log)), brand=rng.integers(4, size=len(log)))
+    price, brand, topic = (log[k].to_numpy().reshape(-1, 3) for k in ("price", "brand", "text"))
+    gaps = np.abs(price[:, None] - price[..., None]).sum(-1).ravel()
+    rivals, alike = ((x[:, None] == x[..., None]).sum(-1).ravel() - 1 for x in (brand, topic))
+    log["rate"] += 0.02 * gaps - 0.03 * rivals + 0.04 * log["price"] * (log["rank"] == 2)
+    place, x = np.eye(3)[log["rank"] - 1], log["ctr"].to_numpy().reshape(-1, 3)
+    design = [place, place * log[["price"]].to_numpy(), np.eye(4)[log["brand"]]]
+    design += [place * x[:, [j]].repeat(3, 0) for j in range(3)]
+    distances = np.abs(x[:, None] - x[..., None]).sum(-1).ravel()
+    design = np.column_stack([*design, distances, gaps, price.sum(1).repeat(3), rivals, alike])
+    exact = log["ctr"] + design @ np.linalg.lstsq(design, log["rate"] - log["ctr"])[0]
+    post = fit("linear", log, "rate", features=["price", "brand"], text="text")
+    np.testing.assert_allclose(post.predict(log), exact.clip(0, 1), atol=5e-4)
+    assert post.estimates("beta")["mean"][0] == pytest.approx(0.05 * BETA, abs=0.002)
+
+
+def test_a_kind_that_has_no_use_for_text_says_so():
+    with pytest.warns(UserWarning, match="does not use text="):
+        fit("positional", planted("positional", "click", 40), text="text")
+
+
+def rare(count, seed=0):
+    """Blocks of five ads, clicked about twice in a thousand, and their true log odds."""
+    rng, rank = np.random.default_rng(seed), np.tile(np.arange(1, 6), count)
+    odds = logit(0.002) + 0.6 * rng.normal(size=len(rank))
+    truth = odds + 0.5 - 0.25 * rank
+    log = pd.DataFrame({"page": np.arange(count).repeat(5), "doc": rank, "rank": rank})
+    return log.assign(ctr=expit(odds), odds=odds, click=rng.random(len(log)) < expit(truth)), truth
+
+
+@pytest.mark.parametrize("settings", [{}, {"base": None, "features": ["odds"]}])
+def test_rare_clicks_are_predicted_without_bias(settings):
+    log = rare(5000)[0]
+    post = fit("linear", log, **settings)
+    predicted = post.predict(log)
+    assert predicted.sum() == pytest.approx(log["click"].sum(), rel=0.03)
+    drawn = post.predict_interval(log[:1000])["mean"]
+    assert drawn.sum() == pytest.approx(predicted[:1000].sum(), rel=0.15)
+
+
+@each_kind
+def test_a_log_odds_target_gives_the_mean_rate(kind, tmp_path):
+    log, truth = rare(1500)
+    noisy = truth + 0.7 * np.random.default_rng(1).normal(size=len(truth))
+    log = log.drop(columns="click").assign(log_odds=noisy, y=noisy, text="ad")
+    post = fit(kind, log, "log_odds")
+    np.testing.assert_allclose(post.predict(log), expit(truth + 0.7**2 / 2), rtol=0.25)
+    assert post.predict(log).mean() == pytest.approx(expit(noisy).mean(), rel=0.03)
+    table = post.predict_interval(log)
+    assert pd.Series(expit(noisy)).between(table["lower"], table["upper"]).mean() == pytest.approx(
+        0.9, abs=0.02
+    )
+    fit(kind, log, "y", log_odds=True).save(tmp_path / "crf")
+    np.testing.assert_allclose(bc.load(tmp_path / "crf").predict(log), post.predict(log))
+
+
 def test_similarity_is_the_sum_of_cosines_with_the_others():
     texts = ["Red shoes", "red, red hats", None, "shoes", "赤い靴", "靴"]
     vectors = [[3.0, 4], [0, 2], [0, 0], [1, 0], [1, 1], [-1, -1]]
@@ -282,7 +340,7 @@ def test_a_base_fitted_on_the_pages_sums_is_refitted_too(sparse):
 
 def test_a_missing_column_is_named_among_the_users_own(sparse):
     train, _, base = sparse
-    with pytest.raises(bc.DataError, match="needs the column 'text'") as error:
+    with pytest.raises(bc.DataError, match="no column 'text'") as error:
         fit("similarity", train, base=base)
     assert "cross-fitted" not in str(error.value)
 
@@ -326,7 +384,7 @@ def test_a_position_blind_posterior_is_improved(sparse, model):
         ({"target": "rate"}, {}, "no column 'rate'"),
         ({"target": "rate"}, {"rate": np.inf}, "'rate' is inf"),
         ({"target": "rate"}, {"rate": 12.5}, "'rate' is 12.5"),
-        ({"kind": "similarity", "text": "title"}, {}, "needs the column 'title'"),
+        ({"kind": "similarity", "text": "title"}, {}, "no column 'title'"),
         ({"kind": "similarity", "vectors": "text"}, {}, "finite numbers"),
         ({"kind": "cubic"}, {}, "kind must"),
         ({"base": None}, {}, "Give base="),

@@ -65,7 +65,7 @@ def test_rank_10_is_as_good_as_the_true_rank(case):
     post, train, test, _ = case
     generous = fit(train, 10)
     assert generous.score(test)["rmse"] < 1.02 * post.score(test)["rmse"]
-    assert [len(part.doc.precision) for part in generous.state.guide.components.values()] == [3]
+    assert [len(each.doc.precision) for each in generous.state.guide.components.values()] == [3]
 
 
 def test_the_factors_grow_to_a_high_rank():
@@ -203,7 +203,7 @@ def test_the_gap_in_a_keywords_positions_is_not_used():
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "ordinal"])
-def test_the_head_start_changes_only_the_number_of_passes(likelihood, monkeypatch):
+def test_the_initialiser_changes_only_the_number_of_passes(likelihood, monkeypatch):
     train, test, _ = planted(likelihood, 3000, (600, 300), strengths=(0,))
     quick = fit(train, 0)
     monkeypatch.setattr(gaussian_noise, "least_squares_start", lambda *_: None)
@@ -234,6 +234,66 @@ def test_a_file_and_other_column_names_give_the_same_fit(tmp_path):
     np.testing.assert_allclose(
         post.predict(test.rename(columns=names)), fit(train, 1).predict(test)
     )
+
+
+def test_totals_are_read_under_any_names_and_preferred_to_a_rate():
+    train, test, _ = planted("binomial", 700)
+    expected = fit(train, 0).predict(test)
+    for shown, clicks, named in (("Impr.", "Clicks", False), ("Zeigungen", "Treffer", True)):
+        table = train.rename(columns={"impressions": shown, "clicks": clicks}).assign(ctr=0.5)
+        post = fit(table, 0, **({"impressions": shown, "click": clicks} if named else {}))
+        np.testing.assert_allclose(post.predict(test[["keyword", "ad"]]), expected)
+
+
+REPORT = """Keyword report
+1 May 2026 - 31 May 2026
+Keyword\tImpr.\tClicks\tCTR\tCost
+shoes\t"1,109"\t35\t3.2%\t12.5
+total gym\t"12,000"\t60\t0.5%\t30.1
+hat\t0\t0\t --\t --
+Total: Account\t"13,109"\t95\t0.7%\t42.6
+"""
+
+
+def test_a_consoles_report_of_keywords_without_ads_needs_no_option(tmp_path):
+    path = tmp_path / "report.csv"
+    path.write_text(REPORT, encoding="utf-16")
+    post = bc.MF().fit(path, progress=False)
+    rates = post.relevance().set_index("query")["mean"]
+    assert {*rates.index} == {"shoes", "total gym", "hat"} and "total" in str(post.report)
+    np.testing.assert_allclose(rates[["shoes", "total gym"]], [35 / 1109, 0.005], rtol=0.1)
+    post.save(tmp_path / "mf")
+    later = bc.load(tmp_path / "mf").update(path, progress=False)
+    np.testing.assert_allclose(later.predict(path)[:2], [35 / 1109, 0.005], rtol=0.05)
+    ctr = bc.CTR().fit(path, progress=False)
+    assert ctr.model.fields == ("Keyword",)
+    np.testing.assert_allclose(ctr.predict(path)[:2], [35 / 1109, 0.005], rtol=0.1)
+
+
+def test_a_posterior_of_ads_needs_the_column_of_ads():
+    train, test, _ = planted("binomial", 700)
+    with pytest.raises(bc.DataError, match="no column 'ad'"):
+        fit(train, 0).predict(test.drop(columns="ad"))
+
+
+@pytest.mark.parametrize("model", [bc.MF(0), bc.CTR("lr", fields=["doc", "price"])], ids=repr)
+def test_a_table_of_pages_is_read_as_its_log(model):
+    log = bc.example_log(200)
+    np.testing.assert_allclose(*(model.fit(x).predict(x) for x in (log, log.to_pandas())))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [bc.MF(0, features=["price"]), bc.CTR("lr", fields=["price"]), bc.GCM(doc=["price"])],
+    ids=repr,
+)
+def test_an_update_in_other_units_is_refused_by_name(model):
+    rows = bc.example_log(400).to_pandas()
+    post, later = model.fit(rows[rows.page < 200], progress=False), rows[rows.page >= 200]
+    with pytest.raises(bc.DataError, match="'price'.*units"):
+        post.update(later.assign(price=later.price * 1000), progress=False)
+    outliers = later.assign(price=later.price.mask(later.index % 500 == 0, later.price * 100) * 2)
+    assert post.update(outliers, progress=False).state.pages > post.state.pages
 
 
 def test_single_impressions_give_the_fit_of_their_sums(tmp_path):

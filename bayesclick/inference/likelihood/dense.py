@@ -1,8 +1,9 @@
 """The likelihood of a program that uses a few weights in any way at all, as a CRF does.
 
-The gradient is autograd's, in the weights w themselves, at the two nodes m +- s e. Column j of the
-curvature is a finite difference of gradients, (g(m) - g(m + h e_j)) / h, on a sample of the pages
-that is weighted by inverse inclusion probability (Horvitz and Thompson 1952).
+The gradient is autograd's, in the weights w themselves, at the two nodes m +- s e. For a model that
+is `fitted_at_mean` it is at m, as in Laplace's approximation. Column j of the curvature is a finite
+difference of gradients, (g(m) - g(m + h e_j)) / h, on a sample of the pages that is weighted by
+inverse inclusion probability (Horvitz and Thompson 1952).
 """
 
 from collections.abc import Callable
@@ -27,7 +28,6 @@ from bayesclick.inference.terms import LinearPredictor
 _FINITE_DIFFERENCE = 1e-6
 _NUMBERS_AT_ONCE = 250_000
 _PAGES_A_WEIGHT = 1500  # from which its curvature is estimated, to a few percent
-_USUAL_DEPTH = 10
 
 _Batch = tuple[Pages, Tensor]  # and how many pages each stands for
 
@@ -61,8 +61,7 @@ class DenseLikelihood(Likelihood[DenseEvaluation]):
         which, result = which[np.argsort(-lengths[which], kind="stable")], []
         while len(which):
             depth = int(lengths[which[0]])
-            # A program may relate every two results of a page.
-            size = _NUMBERS_AT_ONCE // (draws * depth * -(-depth // _USUAL_DEPTH))
+            size = _NUMBERS_AT_ONCE // (draws * depth)
             batch, which = np.split(which, [max(size, 1)])
             pages = Pages(self.rows, batch, torch.float64, self.device)
             result.append((pages, torch.tensor(stands_for[batch], device=self.device)))
@@ -82,11 +81,11 @@ class DenseLikelihood(Likelihood[DenseEvaluation]):
             h.name: self.variables.weights.tables(h, h.terms, self.rows, leaf) for h in predictors
         }
 
-        def answer(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
-            return compose(tables[predictor.name], pages, lambda score: link(predictor, score))
+        def substitute(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
+            return compose(tables[predictor.name], pages, lambda total: link(predictor, total))
 
         for pages, stands_for in batches:
-            sites = run(self.model, pages, answer).values()
+            sites = run(self.model, pages, substitute).values()
             each = torch.stack([site.distribution.log_prob(outcome(site)) for site in sites])
             value = (each * stands_for).sum()
             value.backward(retain_graph=True)
@@ -97,7 +96,8 @@ class DenseLikelihood(Likelihood[DenseEvaluation]):
         self, mean: np.ndarray, variance: np.ndarray, for_curvature: bool = False
     ) -> DenseEvaluation:
         offset = self.signs * np.sqrt(variance)
-        nodes = mean + np.array([offset, -offset])
+        at_mean = getattr(self.model, "fitted_at_mean", False)
+        nodes = mean[None] if at_mean else mean + np.array([offset, -offset])
         value, gradients = self._gradients(nodes, self.batches, lambda site: site.value)
         no_pairs = np.zeros((0, len(self.variables.pairs)))
         return DenseEvaluation(value.item(), gradients.mean(0), no_pairs, mean)

@@ -63,7 +63,7 @@ def _fault(name: str, values: pd.Series, log: ClickLog) -> str | None:
     text = not pd.api.types.is_numeric_dtype(distinct.dtype)
     if text and distinct.astype(str).str.contains(_ADDRESS).mean() >= _ADDRESS_SHARE:
         return "it holds e-mail addresses"
-    totals = getattr(log, "impressions", None)
+    totals = log.impressions
     is_id = _IDS.fullmatch(re.sub(r"[\W_]", "", name.casefold()))
     if log.click is not None and not is_id:
         comparable = values.map(_members).map(len) if several else values
