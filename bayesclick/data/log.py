@@ -170,7 +170,9 @@ class ClickLog:
             self.query, report[queries.FOLDED] = queries.in_commonest_spelling(written_query)
 
         self._kept_rows: np.ndarray | None = None
-        repeats = repeated_rows(layout, rank, self.doc.codes, self.click)
+        repeats = repeated_rows(
+            layout, rank, self.doc.codes, self.click, settings.repeats_are_checked
+        )
         if repeats is not None and rank is not None:
             self._merge(repeats, report)
             rank = rank[~repeats]

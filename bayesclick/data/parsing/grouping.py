@@ -132,12 +132,17 @@ def _refuse_long_pages(layout: Layout) -> None:
 
 
 def repeated_rows(
-    layout: Layout, rank: np.ndarray | None, doc: np.ndarray, click: np.ndarray | None
+    layout: Layout,
+    rank: np.ndarray | None,
+    doc: np.ndarray,
+    click: np.ndarray | None,
+    checked: bool,
 ) -> np.ndarray | None:
     """Which sorted rows give the result of the row before them again, or None if none does.
 
     Overlapping exports and late clicks do that. Two pages under one id do not: they differ in a
-    document, or each has a click that the other lacks. Those are refused.
+    document, or each has a click that the other lacks. Those are refused, unless the
+    clicks have been `checked` a pair of files at a time.
     """
     if rank is None or layout.order is None:  # rows that were in order share no rank
         return None
@@ -147,7 +152,7 @@ def repeated_rows(
     conflicts = shared & (doc[1:] != doc[:-1])
     if click is None:
         conflicts = shared  # rankings to predict must keep every row
-    elif not conflicts.any():
+    elif not (checked or conflicts.any()):
         gained, lost = shared & click[1:] & ~click[:-1], shared & click[:-1] & ~click[1:]
         conflicts = lost if gained.any() else conflicts
     if conflicts.any():

@@ -33,7 +33,9 @@ class Settings:
     long_dwell: float | None = None
     fold_queries: bool | None = None
     marks: numbers.Marks = numbers.UNMARKED
-    base_is_checked: bool = False  # `first_rank` was found in the whole log, of which this is part
+    # What a reader has found in the whole log, of which these rows may be a misleading part.
+    base_is_checked: bool = False
+    repeats_are_checked: bool = False
 
     def __post_init__(self) -> None:
         if self.first_rank not in (None, 0, 1):

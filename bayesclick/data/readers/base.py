@@ -88,10 +88,13 @@ class Batches(ABC):
     def read(self, only: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One pass. With `only`, no columns but those of these roles and `ORIGIN` need be there."""
 
-    def to_log(self, table: pa.Table, found_base: int | None = None) -> ClickLog:
+    def to_log(
+        self, table: pa.Table, found_base: int | None = None, overlapping: bool = False
+    ) -> ClickLog:
         """Validate whole pages. The log takes over the counts made since the last one.
 
-        `found_base` is the top rank, if it has been found in the whole log.
+        `found_base` is the top rank, if it has been found in the whole log. `overlapping` says
+        that its files have been found to repeat each other's results.
         """
         reading = self.reading
         settings = Settings(
@@ -102,6 +105,7 @@ class Batches(ABC):
             reading.fold_queries,
             reading.marks,
             base_is_checked=found_base is not None,
+            repeats_are_checked=overlapping,
         )
         with reading.locating(table):
             columns = {name: table[name] for name in table.column_names if name != ORIGIN}

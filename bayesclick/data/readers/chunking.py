@@ -83,11 +83,12 @@ def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> C
         found.reported = True
     table, base = found.with_one_base(batches, table)
     if not found.reused_ids:
-        log = batches.to_log(table, base)
+        log = batches.to_log(table, base, found.overlapping)
     else:
         name, written = str(batches.roles.page), page_column(batches, table)
         ids = found.distinct_pages(table, written, list(batches.reading.files))
-        log = batches.to_log(table.set_column(table.column_names.index(name), name, ids), base)
+        table = table.set_column(table.column_names.index(name), name, ids)
+        log = batches.to_log(table, base, found.overlapping)
         # A log has its pages in the order in which they first appear.
         firsts = np.sort(np.unique(ids.indices.to_numpy(), return_index=True)[1])
         log.written_ids, log.page_files = (

@@ -49,15 +49,16 @@ def cell_logs(
     numeric: Sequence[str] = (),
     features: Sequence[str] | None = None,
     optional: Sequence[str] = (),
-    fold_queries: bool | None = None,
+    as_written: Sequence[str] = (),
 ) -> Iterator[ClickLog]:
     """The chunks of a table, a log, a path (which is streamed), or an iterable of those.
 
     `roles` names the columns that play `query`, `doc`, `click` or `impressions`; with a `click`,
     totals are found as `ClickLog` finds them. The table may lack those that are `optional`. Its
-    other columns are features: all of them, unless `features` names some.
+    other columns are features: all of them, unless `features` names some. Those of `as_written`
+    that a text file has are read as ids are.
     """
-    layout = _Layout(roles, categorical, numeric, features, optional, fold_queries)
+    layout = _Layout(roles, categorical, numeric, features, optional, as_written)
     return in_sequence(map(layout.logs, parts(source)))
 
 
@@ -70,7 +71,8 @@ class _Layout:
     numeric: Sequence[str]
     features: Sequence[str] | None
     optional: Sequence[str]
-    fold_queries: bool | None
+    as_written: Sequence[str]
+    fold_queries: bool | None = None
 
     @property
     def has_ids(self) -> bool:
@@ -203,7 +205,8 @@ class _Files(Tables):
         names, features = list(columns), self.layout.features
         used = names if features is None else [*features, self.roles.query, self.roles.doc]
         found = {match: columns[match] for name in used if name and (match := find(name, names))}
-        as_written = {match for name in self.layout.categorical if (match := find(name, names))}
+        exact = (*self.layout.categorical, *self.layout.as_written)
+        as_written = {match for name in exact if (match := find(name, names))}
         return columns | self.typed(found, as_written)
 
 

@@ -11,18 +11,21 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.arrays import ranges
 from bayesclick.data.columns import decoded, is_text, to_arrow
 from bayesclick.data.ids import as_values, comparable, encode, runs
 from bayesclick.data.numbers import ranks
 from bayesclick.data.parsing.results import rank_base, top_counts
 from bayesclick.data.parsing.shapes import LONE_ROW
+from bayesclick.data.readers import overlaps
 from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, origins
+from bayesclick.data.readers.database import Connection
 from bayesclick.data.readers.spill import Spill
 from bayesclick.errors import DataError
 
 _BUCKETS = 256
 _RUNS_BUFFERED = 1_000_000
-# Ids that start again collide nearly always. A few collisions are repeated rows: an error.
+# Ids that start again collide nearly always. A few that conflict are an error.
 _COLLIDING_SHARE = 0.25
 _CHANCE_OF_NO_TOP = 1e-3  # below this, a file with no rank 0 is not from a log that counts from 0
 _REUSED = "page ids used again in another file, kept apart as file:id"
@@ -42,7 +45,7 @@ class Survey:
     bases: np.ndarray | None = None  # each file's top rank, if they do not
     reused_ids: int = 0  # ids that name a different page in another file
     scattered: bool = False  # whether some page's rows are not together
-    repeats_in_a_file: bool = False  # whether that is so within one file
+    overlapping: bool = False  # whether files were found to repeat each other's results
     report: Counter[str] = field(default_factory=Counter)
     reported: bool = False
 
@@ -83,7 +86,7 @@ def page_column(batches: Batches, table: pa.Table) -> pa.Array:
         return decoded(comparable(to_arrow(table[name]), name))
 
 
-def hashes(connection: duckdb.DuckDBPyConnection, ids: pa.Array) -> np.ndarray:
+def hashes(connection: Connection, ids: pa.Array) -> np.ndarray:
     """A 64-bit hash that is the same for 7 and for "7"."""
     ids = as_values(ids)
     if is_text(ids):
@@ -97,10 +100,13 @@ def hashes(connection: duckdb.DuckDBPyConnection, ids: pa.Array) -> np.ndarray:
 
 
 def survey(batches: Batches, passes: Passes) -> Survey:
-    """Survey batches, each of which lies in one file, in memory that does not grow with them."""
+    """Survey batches, each of which lies in one file, in memory that does not grow with them.
+
+    It takes one pass, and a second if files share page ids.
+    """
     files = len(batches.reading.files)
     found = Survey(np.arange(files), np.zeros(files, np.int64), np.arange(files))
-    tops, shared, colliding = np.zeros((files, 2), np.int64), 0, 0
+    tops, sharing = np.zeros((files, 2), np.int64), _Sharing(files)
     with closing(Spill()) as spill, duckdb.connect(config={"threads": 1}) as connection:
         buffered: list[np.ndarray] = []
         last, last_file, last_rank, waiting = None, -1, 0, 0
@@ -143,14 +149,81 @@ def survey(batches: Batches, passes: Passes) -> Survey:
         if last is not None and not found.scattered:
             buffered.append(last[:, None])
             _flush(buffered, spill, _BUCKETS if spill.buckets() else 1)
-            shared, colliding = _compare_runs(spill, found)
-    found.scattered |= shared > 0 or found.repeats_in_a_file
-    if colliding and colliding >= _COLLIDING_SHARE * shared:
-        found.reused_ids = found.report[_REUSED] = shared
-        found.scattered = found.repeats_in_a_file
+            for bucket in spill.buckets():
+                sharing.add(pa.concat_tables(spill.read(bucket)))
+        found.scattered |= sharing.within_a_file
+        if sharing.colliding:
+            _judge_collisions(batches, passes, connection, found, sharing)
+    found.scattered |= sharing.shared > 0 and not found.reused_ids
     if batches.reading.first_rank is None:
-        _find_bases(batches, found, tops, spans_files=shared > colliding and not found.reused_ids)
+        spans_files = sharing.shared > sharing.colliding and not found.reused_ids
+        _find_bases(batches, found, tops, spans_files)
     return found
+
+
+class _Sharing:
+    """The page ids that lie in several files, counted a bucket of runs at a time."""
+
+    def __init__(self, files: int) -> None:
+        self.shared = 0
+        self.colliding = 0  # those that have one rank in two files
+        self.within_a_file = False  # whether an id has two runs in one file
+        self.pages = np.zeros(files, np.int64)  # in each file
+        self.sample: list[np.ndarray] = []  # some of the colliding ids of each file
+        self._wanted = np.full(files, overlaps.sample_size(files))
+
+    def add(self, bucket: pa.Table) -> None:
+        ids, files, bits = (each.to_numpy() for each in bucket.columns)
+        files, ordered = files.astype(np.int64), np.sort(ids)
+        self.pages += np.bincount(files, minlength=len(self.pages))
+        if (ordered[1:] != ordered[:-1]).all():
+            return
+        order = np.argsort(ids, kind="stable")
+        ids, files, bits = ids[order], files[order], bits[order]
+        in_file = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (files[1:] != files[:-1])))
+        self.within_a_file |= len(in_file) < len(ids)
+        ids, files, bits = ids[in_file], files[in_file], np.bitwise_or.reduceat(bits, in_file)
+        starts = runs(pa.array(ids))
+        apart = np.add.reduceat(np.bitwise_count(bits).astype(np.int64), starts[:-1])
+        collides = apart > np.bitwise_count(np.bitwise_or.reduceat(bits, starts[:-1]))
+        self.shared += int(np.count_nonzero(np.diff(starts) > 1))
+        self.colliding += int(np.count_nonzero(collides))
+        if self._wanted.max() > 0:
+            colliding = np.repeat(collides, np.diff(starts))
+            ids, files = ids[colliding], files[colliding]
+            place = pd.Series(files).groupby(files).cumcount().to_numpy()
+            self.sample.append(ids[place < self._wanted[files]])
+            self._wanted -= np.bincount(files, minlength=len(self.pages))
+
+
+def _judge_collisions(
+    batches: Batches, passes: Passes, connection: Connection, found: Survey, sharing: _Sharing
+) -> None:
+    """Find whether ids collide because files overlap, or because the ids start again."""
+    roles, owner = batches.roles, found.id_owner
+    if roles.rank and roles.click:  # without them, nothing shows that two rows are one result
+        sample, tables = pa.array(np.concatenate(sharing.sample)).unique(), []
+        for table in passes(overlaps.ROLES):
+            page = page_column(batches, table)
+            starts = runs(page)
+            ids = hashes(connection, page.take(starts[:-1]))
+            chosen = np.flatnonzero(pc.is_in(pa.array(ids), sample).to_numpy(zero_copy_only=False))
+            table = table.take(ranges(starts[chosen], starts[chosen + 1]))
+            with batches.reading.locating(table):
+                compared = overlaps.described(
+                    table, roles, batches.reading.fold_queries is not False
+                )
+            keys = {"file": found.beginnings(table), "rank": _rank_column(batches, table)}
+            keys["id"] = np.repeat(ids[chosen], np.diff(starts)[chosen])
+            tables.append(pa.table(keys | compared))
+        owner = overlaps.numberings(tables, sharing.pages)
+        found.overlapping = len(np.unique(owner)) < len(owner)
+        found.scattered |= found.overlapping
+    if owner.any() and sharing.colliding >= _COLLIDING_SHARE * sharing.shared:
+        found.id_owner = owner
+        found.reused_ids = found.report[_REUSED] = sharing.shared
+    else:
+        found.overlapping &= not owner.any()
 
 
 def _find_bases(batches: Batches, found: Survey, tops: np.ndarray, spans_files: bool) -> None:
@@ -191,26 +264,3 @@ def _flush(buffered: list[np.ndarray], spill: Spill, buckets: int) -> None:
     batch = np.concatenate(buffered, axis=1)
     spill.add(pa.table(list(batch), ["id", "file", "ranks"]), (batch[0] % buckets).astype(np.int64))
     buffered.clear()
-
-
-def _compare_runs(spill: Spill, found: Survey) -> tuple[int, int]:
-    """How many ids lie in several files, and how many of those have one rank twice."""
-    shared = colliding = 0
-    for bucket in spill.buckets():
-        ids, files, bits = (
-            each.to_numpy() for each in pa.concat_tables(spill.read(bucket)).columns
-        )
-        ordered = np.sort(ids)
-        if (ordered[1:] != ordered[:-1]).all():
-            continue
-        order = np.argsort(ids, kind="stable")
-        ids, files, bits = ids[order], files[order], bits[order]
-        in_file = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (files[1:] != files[:-1])))
-        found.repeats_in_a_file |= len(in_file) < len(ids)
-        ids, bits = ids[in_file], np.bitwise_or.reduceat(bits, in_file)
-        starts = runs(pa.array(ids))
-        apart = np.add.reduceat(np.bitwise_count(bits).astype(np.int64), starts[:-1])
-        together = np.bitwise_count(np.bitwise_or.reduceat(bits, starts[:-1]))
-        shared += int(np.count_nonzero(np.diff(starts) > 1))
-        colliding += int(np.count_nonzero(apart > together))
-    return shared, colliding

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from bayesclick.data.columns import Roles, find, listed, require
+from bayesclick.data.columns import Roles, find, listed, require, shown
 from bayesclick.data.log import ClickLog
 from bayesclick.data.readers.base import ORIGIN, Batches, Reading
 from bayesclick.data.readers.database import Connection, database, fetch, scalar
@@ -27,6 +27,10 @@ from bayesclick.errors import DataError
 _STANDARD = ("page", "query", "doc", "rank", "click", "satisfied", "time")
 _OF_VISITS = ("time", "user", "session")
 _MOST_ACTIONS_NAMED = 20
+# A join has failed if next to none of many clicks finds its result. Clicks whose page is absent may
+# only be late, so it takes more of those.
+_NEXT_TO_NONE = 0.05
+_MANY_CLICKS, _MANY_CLICKS_ON_KNOWN_PAGES = 20, 3
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Loaded:
     repeats: str | None = None
     origin: str = "pages.origin"
     empty: str = "it shows no results. Check its format"
+    unmatched_documents: str = "Check that both write a document's id in the same way"
 
     def add(self, name: str, expression: str) -> str:
         """Add a feature, under a name that hides no other column."""
@@ -103,7 +108,9 @@ class Events(Batches):
         self.reading, self._load, self._visitors = reading, load, visitors
         self._found_before = Counter(reading.report)
 
-    def to_log(self, table: pa.Table, found_base: int | None = None) -> ClickLog:
+    def to_log(
+        self, table: pa.Table, found_base: int | None = None, overlapping: bool = False
+    ) -> ClickLog:
         """Validate whole pages, whose ranks the loader has already counted from 1."""
         log = super().to_log(table, found_base=1)
         log.first_rank, log.has_page_ids = self._loaded.first_rank, self._loaded.has_page_ids
@@ -130,6 +137,7 @@ class Events(Batches):
     def _join(self, connection: Connection, loaded: Loaded) -> None:
         connection.execute(_MATCHES, [loaded.clicks_follow_pages])
         connection.execute(_HITS)
+        _refuse_unjoined(connection, loaded)
         counts = {
             "clicks on nothing shown, dropped": """
                 (SELECT count(*) FROM actions WHERE click)
@@ -177,6 +185,28 @@ class Events(Batches):
         roles = {role: role for role in _STANDARD if role != "time"} | roles
         self.roles = Roles.only(**{role: name for role, name in roles.items() if name in columns})
         return {**columns, ORIGIN: loaded.origin}
+
+
+def _refuse_unjoined(connection: Connection, loaded: Loaded) -> None:
+    clicks = scalar(connection, "SELECT count(*) FROM actions WHERE click")
+    joined = scalar(connection, "SELECT count(*) FROM matches WHERE click")
+    if joined > _NEXT_TO_NONE * clicks:
+        return
+    on_known = "FROM actions SEMI JOIN pages USING (scope) WHERE click"
+    known = scalar(connection, f"SELECT count(DISTINCT (scope, doc)) {on_known}")
+    start = f"Of {clicks:,} clicks, {joined:,} fall on a result that was shown."
+    if known >= _MANY_CLICKS_ON_KNOWN_PAGES and joined <= _NEXT_TO_NONE * known:
+        clicked = scalar(connection, f"SELECT min(doc) {on_known}")
+        listed_docs = scalar(connection, "SELECT list(doc) FROM (FROM shown LIMIT 3)")
+        raise DataError(
+            f"{start} Their pages are there, but the clicks name documents such as "
+            f"{shown(clicked)} and the pages {listed(listed_docs)}. {loaded.unmatched_documents}."
+        )
+    if clicks >= _MANY_CLICKS:
+        raise DataError(
+            f"{start} The others name no page in the log. Check that clicks carry the id of their "
+            "search, and that both cover the same days."
+        )
 
 
 def count_each(connection: Connection, reading: Reading, counts: dict[str, str]) -> None:

@@ -10,12 +10,13 @@ from bayesclick.data.readers.records import records
 _MOST_FIELDS = 100
 
 # Both formats allow ISO 8601 or milliseconds since 1970. Only an offset needs the slow time zones.
+# Java writes a zone's name after its offset, as in +02:00[Europe/Paris].
 _MOMENT = """
 CREATE MACRO microseconds(stamp) AS CASE
     WHEN stamp NOT LIKE '____-%' THEN CASE WHEN abs(try_cast(stamp AS DOUBLE)) < 6e13
         THEN (try_cast(stamp AS DOUBLE) * 1000)::BIGINT END
     WHEN stamp LIKE '%Z' THEN epoch_us(try_cast(stamp AS TIMESTAMP))
-    ELSE try(epoch_us(try_cast(stamp AS TIMESTAMPTZ))) END
+    ELSE try(epoch_us(try_cast(split_part(stamp, '[', 1) AS TIMESTAMPTZ))) END
 """
 
 

@@ -78,7 +78,7 @@ def _find_header(path: Path, lines: list[bytes], reading: Reading, separators: s
     ]
     known = {plain(name) for name in named if name}
     needed = {plain(name) for name in (*key, roles.doc) if name}
-    needed = needed if len(needed) > 1 else known  # a title may be one such word
+    needed = needed if len(needed) > 1 else known or {"doc"}  # a title may be one such word
     if roles.impressions:
         known.update(*USUAL_NAMES.values())
     best, best_score = _Header([], ",", False), (-1, -1)
