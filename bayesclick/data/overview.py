@@ -9,12 +9,14 @@ import pandas as pd
 
 from bayesclick.data import pair_stats
 from bayesclick.data.arrays import unique_inverse
+from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.numbers import MAX_RANK
 
 _FEW_CLICKS = 100
 _FEW_IMPRESSIONS = 3
+_PAGES_TO_KNOW_SHAPES = 50
 _OF_CLICKS = ("clicks", "satisfied", "pages_without_click", "pages_with_several_clicks")
 
 
@@ -88,6 +90,41 @@ def obstacle(clicks: float | None, impressions: float) -> str | None:
     if clicks == impressions:
         return "Every result is clicked. A model also needs those that were shown and passed over."
     return None
+
+
+def without_lone_clicks(log: ClickLog, earlier: EncodedLog | None = None) -> ClickLog:
+    """The log without late clicks whose pages are not in it, which would pass for pages.
+
+    Such a page has only clicked results, lacks the ranks above them, and is shorter than any other
+    with a gap, here or among the `earlier` pages. Where there are some, late clicks on the top
+    results go too, unless other pages are as short.
+    """
+    if log.click is None or log.lone_results or log.simulated:
+        return log
+    lengths, gaps, skips = _shapes(log.starts, log.rank, log.click)
+    if not (gaps & ~skips).any():
+        return log
+    usual = lengths[skips], gaps[skips]
+    if earlier is not None:
+        *more, real = _shapes(earlier.starts, earlier.columns["rank"], earlier.columns["click"])
+        usual = np.r_[usual[0], more[0][real]], np.r_[usual[1], more[1][real]]
+    if len(usual[0]) < _PAGES_TO_KNOW_SHAPES:
+        return log
+    late = gaps & ~skips & (lengths < usual[0][usual[1]].min(initial=MAX_RANK))
+    if not late.any():
+        return log
+    late |= ~skips & (lengths < usual[0].min())
+    kept = log.take(~late)
+    kept.report["clicks whose page is not in the log, left out"] = int(lengths[late].sum())
+    return kept
+
+
+def _shapes(
+    starts: np.ndarray, rank: np.ndarray, click: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each page's length, whether it lacks a rank above its last, and whether it has a skip."""
+    lengths = np.diff(starts)
+    return lengths, rank[starts[1:] - 1] > lengths, np.logical_or.reduceat(click == 0, starts[:-1])
 
 
 def _cautions(facts: dict[str, Any], counts: np.ndarray) -> list[str]:

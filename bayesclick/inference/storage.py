@@ -266,13 +266,14 @@ def _unpack_draws(
 
 
 def _pack_ids(vocabulary: Vocabulary) -> np.ndarray:
-    table, sink = pa.table({"id": vocabulary.values}), pa.BufferOutputStream()
+    metadata = {"folded": ""} if vocabulary.folded else None
+    table, sink = pa.table({"id": vocabulary.values}, metadata=metadata), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as stream:
         stream.write_table(table)
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
 def _unpack_ids(values: np.ndarray) -> Vocabulary:
-    ids = pa.ipc.open_stream(pa.py_buffer(values)).read_all()["id"]
-    ids.validate(full=True)
-    return Vocabulary(ids)
+    table = pa.ipc.open_stream(pa.py_buffer(values)).read_all()
+    table.validate(full=True)
+    return Vocabulary.of(table["id"], folded=b"folded" in (table.schema.metadata or {}))

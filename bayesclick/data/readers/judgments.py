@@ -49,7 +49,11 @@ def with_usual_names(labels: pd.DataFrame) -> pd.DataFrame:
 def _of_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     ids = ("query", "doc", *_USUAL_NAMES["doc"])
     logs = cell_logs(path, {}, as_written=ids)
-    return pd.concat([log.features.rename(columns=given_name) for log in logs], ignore_index=True)
+    table = pd.concat([log.features.rename(columns=given_name) for log in logs], ignore_index=True)
+    query = find("query", list(table))
+    if query and table[query].hasnans:  # an empty cell is the empty query, as it is in a log
+        table[query] = table[query].astype(object).fillna("")
+    return table
 
 
 def _text(file: Path) -> str:

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from bayesclick.data.arrays import run_starts
-from bayesclick.data.columns import find
+from bayesclick.data.columns import find, plain, require
 from bayesclick.data.encoded import queries_of
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
-from bayesclick.data.readers.flat import cell_logs
+from bayesclick.data.numbers import parse
+from bayesclick.data.readers.judgments import read_judgments, with_usual_names
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.state import FitState
 from bayesclick.results.estimates import relevance_table
@@ -22,10 +23,7 @@ HIGHEST_GRADE = 100
 def column_of(table: pd.DataFrame, name: str) -> pd.Series:
     if not isinstance(table, pd.DataFrame):
         raise DataError(f"Expected a DataFrame with a row a pair, not {type(table).__name__}.")
-    found = find(name, list(map(str, table.columns)))
-    if found is None:
-        raise DataError(f"The table has no column {name!r}. It has {list(table.columns)}.")
-    return table[found]
+    return table[require(name, list(map(str, table.columns)))]
 
 
 def has_column(table: pd.DataFrame, name: str) -> bool:
@@ -35,7 +33,7 @@ def has_column(table: pd.DataFrame, name: str) -> bool:
 def numbers_of(table: pd.DataFrame, name: str, highest: float) -> np.ndarray:
     """A column of numbers from 0 to `highest`."""
     given = column_of(table, name)
-    numbers = pd.to_numeric(given, errors="coerce").to_numpy(float, na_value=np.nan)
+    numbers = parse(given).values.astype(float)
     if (bad := ~((numbers >= 0) & (numbers <= highest))).any():
         raise DataError(
             f"Row {given.index[bad.argmax()]} has the {name} {given.iloc[bad.argmax()]}. "
@@ -69,6 +67,7 @@ def ndcg(fit: FitState, labels: Any, k: int, grade: str) -> pd.DataFrame:
     k = whole_number("k", k, 1)
     if isinstance(labels, str | os.PathLike):
         labels = _read(labels, fit.encoder)
+    labels = with_usual_names(labels) if isinstance(labels, pd.DataFrame) else labels
     grades, keys = numbers_of(labels, grade, HIGHEST_GRADE), keys_of(labels, fit.encoder)[1]
     first, pairs = once_each(labels, keys, grades), fit.guide.all_pairs()
     gains = pd.Series(np.exp2(grades[first]) - 1, keys[first]).reindex(pairs.keys).to_numpy()
@@ -103,11 +102,11 @@ def ndcg(fit: FitState, labels: Any, k: int, grade: str) -> pd.DataFrame:
 
 
 def _read(path: str | os.PathLike[str], encoder: Encoder) -> pd.DataFrame:
-    """A file of labels, with its ids read as a log's are."""
-    roles = {"doc": "doc"}
-    if encoder.vocabularies["query"].values[:2].to_pylist() != [""]:
-        roles["query"] = "query"
-    return pd.concat([log.to_pandas() for log in cell_logs(path, roles)], ignore_index=True)
+    """A file of labels. Its queries are ignored if the log had none."""
+    labels = read_judgments(path)
+    if encoder.vocabularies["query"].values[:2].to_pylist() == [""]:
+        return labels.drop(columns=[name for name in labels if plain(name) == "query"])
+    return labels
 
 
 def _dcg(queries: np.ndarray, gains: np.ndarray, scores: np.ndarray, k: int) -> np.ndarray:
