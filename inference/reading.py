@@ -195,7 +195,7 @@ def main() -> None:
     print("| Input | Records | Seconds | Records a second | Tenfold ratio | Cores | Peak GiB |")
     print("|---" * 7 + "|")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bayesclick.data.source"])
+    context.set_forkserver_preload(["bayesclick.data.readers.source"])
     with context.Pool(1, maxtasksperchild=1) as pool:
         for case in [CASES[name] for name in arguments.cases] + [HUGE] * arguments.huge:
             print(table_row(pool, case, arguments.repeats), flush=True)

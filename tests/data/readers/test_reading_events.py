@@ -105,6 +105,72 @@ def test_a_clicked_impression_is_not_replaced(tmp_path):
     assert rows(read(tmp_path, [*events, event("click", "s", "a")]), ["doc", "click"]) == [["a", 1]]
 
 
+def search(id, docs="abc", key="query_response_hit_ids", **more):
+    stamp = "2025-01-01T10:00:00.000+0100"
+    record = {"application": "shop", "query_id": id, "user_query": "tea", "timestamp": stamp}
+    return {**record, key: list(docs), **more}
+
+
+ONE_PAGE = [search("1"), event("click", "1", "b", 2)]
+WRITERS = {
+    "object ids": [search("1", key="query_response_object_ids"), ONE_PAGE[1]],
+    "solr": [search("1", "", "other", doc_ids="a,b,c"), ONE_PAGE[1]],
+    "solr list": [search("1", key="doc_ids"), ONE_PAGE[1]],
+    "search": [{"took": 1, "hits": {"hits": [{"_id": 1, "_source": x} for x in ONE_PAGE]}}],
+    "dump": [{"sort": [1], "_source": record, "_id": "1"} for record in ONE_PAGE],
+    "request with _source": [search("1", query={"_source": ["id"]}), ONE_PAGE[1]],
+    "impressions with no ordinal": [*ONE_PAGE, event("impression", "1", "a")],
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_ubi_as_each_writer_emits_it(tmp_path, writer):
+    log = read(tmp_path, WRITERS[writer])
+    assert rows(log, ["doc", "rank", "click"]) == [["a", 1, 0], ["b", 2, 1], ["c", 3, 0]]
+    assert log.times().tolist() == [pd.Timestamp("2025-01-01T09:00Z").timestamp()]
+
+
+@pytest.mark.parametrize("id", "12")
+def test_a_second_page_of_results_goes_on_from_the_first(tmp_path, id):
+    searches = [search("1", query='{"from":0}'), search(id, "def", query='{"from":3,"size":3}')]
+    log = read(tmp_path, [*searches, event("click", id, "e", 5)])
+    assert rows(log, ["doc", "rank", "click"]) == [
+        [x, i + 1, x == "e"] for i, x in enumerate("abcdef")
+    ]
+    assert len(log) == int(id)
+
+
+@pytest.mark.parametrize(
+    ("tracked", "clicked", "lengths"),
+    [("1", "12345", [3] * 5), ("123", "14", [2, 2, 2, 3, 3]), ("123", "12", [2, 2, 2])],
+)
+def test_hit_lists_stand_in_for_searches_that_were_seen(tmp_path, tracked, clicked, lengths):
+    records = [search(id) for id in "12345"] + [event("click", id, "b") for id in clicked]
+    records += [event("impression", id, x, i + 1) for id in tracked for i, x in enumerate("ab")]
+    log = read(tmp_path, records).to_pandas()
+    assert log.groupby("page").size().tolist() == lengths
+    assert log["click"].sum() == len(clicked)
+
+
+def test_a_join_that_finds_next_to_no_click_is_refused(tmp_path):
+    numbered = [search(id, "073") for id in "123"]
+    with pytest.raises(DataError, match=r"'SKU-1'.*'7'.*object_id_field"):
+        read(tmp_path, numbered + [event("click", id, "SKU-1") for id in "123"])
+    orphans = [event("click", f"gone {number}", "7") for number in range(40)]
+    with pytest.raises(DataError, match=r"Of 41 clicks, 1 .*name no page"):
+        read(tmp_path, [*numbered, event("click", "1", "7"), *orphans])
+    assert len(read(tmp_path, [*numbered, *orphans[:5], event("click", "1", "SKU-1")])) == 3
+
+
+def test_ubi_knows_its_visitors_and_one_stray_ordinal_shifts_nothing(tmp_path):
+    visit = {"client_id": "c", "session_id": "s", "user_id": "u"}
+    records = [event("impression", str(id), "a", min(id, 1), **visit) for id in range(9)]
+    log = read(tmp_path, records, features=[])
+    assert (log.rank.tolist(), log.first_rank) == ([1] * 9, 1)
+    signed_in = read(tmp_path, records, user="user_id")
+    assert len({0, *log.users(), *log.sessions(), *signed_in.users()}) == 4
+
+
 def fields(**values):
     return [{"name": name, "value": value} for name, value in values.items()]
 
@@ -168,6 +234,11 @@ def test_metarank_in_any_container_and_order(tmp_path, monkeypatch, container):
     }
     with pytest.raises(DataError, match=r"events\.json, line \d+.*cut short"):
         read(tmp_path, text[:-1], "metarank")
+
+
+def test_a_time_with_the_name_of_its_zone(tmp_path):
+    log = read(tmp_path, [ranking("r", "1970-01-01T02:00:07+02:00[Europe/Paris]", "ab")])
+    assert log.times().tolist() == [7]
 
 
 def test_a_ranking_id_used_twice_is_two_pages(tmp_path):

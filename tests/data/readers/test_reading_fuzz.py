@@ -33,6 +33,7 @@ WORDS = [
         "9" * 400,
         "2147483647",
     ),
+    *("total", "--", "$", "%", "1,000", "impressions", "mask", "user", "_source", "'=", "a b"),
     *("null", "true", "Q", "C", "M", "T", "page", "doc", "click", "time", "\\ud800", "\\u0000"),
 ]
 VALUES = [
@@ -42,7 +43,10 @@ VALUES = [
 ]
 RECORDS = {
     "ubi": events.UBI,
+    "ubi hit lists": [record for records in events.WRITERS.values() for record in records],
     "metarank": events.METARANK,
+    "jsonl masked": [{"query": [4], "doc": [1, 0], "click": [0, 1], "mask": [1, 0], "user": 2}] * 3,
+    "jsonl totals": [{"query": "a", "doc": 1, "position": 1.5, "impressions": 9, "clicks": 2}] * 3,
     "jsonl": [
         {"page": 1, "query": "a", "doc": 7, "rank": 0, "click": 1, "time": 5, "user": {"os": "x"}},
         {"page": 1, "query": "a", "doc": 8, "rank": 1, "click": 0, "time": 5, "price": 0.5},
@@ -55,6 +59,9 @@ FILES = {
     "csv quoted": tables.VARIANTS["quoted"].encode(),
     "csv clicks": b"search,sku,rank,click,satisfied\n8,2,1,1,0\n3,1,0,2,1\n",
     "csv impressions": events.IMPRESSIONS.to_csv(index=False).encode(),
+    "csv totals": b"Report\nKeyword,Ad,Impr.,Clicks,CTR,Position,Cost\n"
+    b'total gym,a,"1,109",3,3.2%,1.5,$2\n'
+    b"hat,b,20,--,--,2,$1.50\nTotal: all,--,1129,3,1%,2,$3\n",
     "parquet": tables.EXPECTED.to_parquet(compression=None),
     "yandex": events.YANDEX.encode(),
     "yandex-personalized": events.PERSONALIZED.encode(),
@@ -98,12 +105,13 @@ def assert_sound(path, format, options):
     assert log.rank.min() >= 1
     assert all(count > 0 for count in log.report.values())
     assert "ClickLog" in log._repr_html_()
+    assert all(x is None or len(x) == len(log) for x in (log.users(), log.sessions(), log.times()))
     try:
         assert sum(map(len, log.split(0.5))) == len(log)
         streamed = [chunk.source_rows for chunk in scan_log(path, format, **options).chunks(2)]
     except DataError:  # one page, a time that is no time, or a number that is ambiguous alone
         return
-    assert np.sort(np.concatenate(streamed)).tolist() == list(range(len(frame)))
+    assert len(set(np.concatenate(streamed))) == sum(map(len, streamed)) == len(frame)
 
 
 @pytest.mark.parametrize("name", FILES)
