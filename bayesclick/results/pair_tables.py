@@ -88,7 +88,7 @@ def pairs_of(fit: FitState, queries: object) -> PairSites:
     if not len(codes) or codes.max() >= len(known):
         missing = ids.filter(codes >= len(known)).to_pylist()
         raise DataError(f"The log had no query {missing[:5]}. `relevance()` lists those it had.")
-    return fit.guide.pairs_of(np.sort(codes))
+    return fit.guide.pairs_of(np.unique(codes))
 
 
 class AtTop(NamedTuple):
