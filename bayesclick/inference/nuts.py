@@ -12,6 +12,7 @@ SVI if the program has latent variables of its own.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,11 @@ from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import PYRO_STACK, WithPredictors
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.pyro_svi import Problem, Trained
+from bayesclick.inference.pyro_svi import Problem, Trained, site_draws
 from bayesclick.inference.terms import PAIR, QUERY
 
 _LOG_PRECISION_SD = 0.3  # typical of the small logs that NUTS is for
+_PILOT_DRAWS, _TOO_NARROW = 400, 1.5
 
 
 class _Coordinates:
@@ -113,6 +115,20 @@ class _Coordinates:
         return sites, jacobian, torch.cat([*totals, shared])
 
 
+class _OwnCoordinates:
+    """The same map for one latent variable of the program's own, standardised by some draws."""
+
+    def __init__(self, transform: Any, name: str, draws: np.ndarray) -> None:
+        free = transform.inv(torch.from_numpy(draws).double())
+        self.transform, self.name, self.sizes = transform, name, [free[0].numel()]
+        self.mean, self.scale = free.mean(0), free.std(0)
+
+    def __call__(self, flat: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        free = self.mean + self.scale * flat.view(self.mean.shape)
+        value = self.transform(free)
+        return {self.name: value}, self.transform.log_abs_det_jacobian(free, value).sum()
+
+
 def sample(
     guide: Guide,
     model: Program,
@@ -157,13 +173,21 @@ def sample_own(
     callback: Callable[[], object],
 ) -> Guide:
     """NUTS draws for a program with its own latent variables, after Pyro's SVI has fitted it."""
-    fitted, pages = trained.default, problem.pages()
-    assert fitted is not None
-    with trained.private.active():
-        parameters = [x.detach() for x in fitted.parameters()]
+    assert trained.default is not None
+    pilot, pages = site_draws(problem, trained, 1, _PILOT_DRAWS, by_page=True), problem.pages()
+    own = {name: trained.default.transforms[name] for name in problem.declared.latents}
+    maps: list[Any] = [
+        _OwnCoordinates(transform, name, pilot[name][0]) for name, transform in own.items()
+    ]
+    if problem.prior.predictors:
+        maps.append(_Coordinates(problem.stored(pilot, {}, (1, _PILOT_DRAWS)), problem.rows))
+    sizes = [sum(each.sizes) for each in maps]
+    stretch = torch.ones(sum(sizes), dtype=torch.float64)
 
     def sites_at(flat: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        return fitted.constrained(fitted.point(flat.float(), parameters))
+        mapped = [each(x) for each, x in zip(maps, (flat * stretch).split(sizes), strict=True)]
+        sites = {name: value.float() for each in mapped for name, value in each[0].items()}
+        return sites, sum((each[1] for each in mapped), flat.new_zeros(()))
 
     def potential(position: dict[str, Tensor]) -> Tensor:
         sites, jacobian = sites_at(position["flat"])
@@ -176,7 +200,11 @@ def sample_own(
         terms = (x["log_prob"].double().sum() for x in trace.nodes.values() if "log_prob" in x)
         return -sum(terms, jacobian.double())
 
-    runs, divergences = _chains(potential, fitted.size, chains, draws, warmup, seed, callback)
+    # A guide can be far too sure of some directions. A trial chain finds them, to be stretched.
+    trial = torch.stack(_chain(potential, sum(sizes), warmup + 4, warmup, seed, lambda: None)[0])
+    reach = trial.square().mean(0).sqrt()
+    stretch *= torch.where(reach > _TOO_NARROW, reach, 1)
+    runs, divergences = _chains(potential, sum(sizes), chains, draws, warmup, seed, callback)
     each = [sites_at(flat)[0] for run in runs for flat in run]
     sites = {k: torch.stack([x[k] for x in each]).unflatten(0, (chains, draws)) for k in each[0]}
     guide = problem.stored({k: x.numpy() for k, x in sites.items()}, {}, (chains, draws))

@@ -43,11 +43,11 @@ from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.own_sites import BorrowedWeights, declared_by, module_weight
 from bayesclick.inference.terms import PAIR, QUERY
 
-STEPS = 1200
+STEPS, LEARNING_RATE = 2000, 0.025
 _BATCHES, _SMALLEST_BATCH = 4, 512  # a step draws every pair, so a smaller batch would save little
 _DECAY = 0.01  # the last learning rate over the first
 _BETAS = 0.9, 0.98  # a short memory, or the huge first gradients would hold back later steps
-_MODULE_RATE = 0.2  # a network's learning rate over the guide's
+_MODULE_RATE = 0.4  # a network's learning rate over the guide's
 _SETTLED_GAIN = 0.02  # nats for each latent variable, which is a move of 0.2 standard deviations
 _MOST_STORED = 500_000_000  # numbers in all the draws together
 
@@ -221,7 +221,9 @@ def optimise(
             problem.program(pages)
 
     def adam(name: str) -> dict[str, Any]:
-        rate = (options.learning_rate or 0.1) * (_MODULE_RATE if name in in_modules else 1)
+        rate = (options.learning_rate or LEARNING_RATE) * (
+            _MODULE_RATE if name in in_modules else 1
+        )
         return {"lr": rate, "betas": _BETAS}
 
     def decay(step: int) -> float:
@@ -334,15 +336,25 @@ def check_size(problem: Problem, draws: int) -> None:
         )
 
 
-def drawn(problem: Problem, trained: Trained, chains: int, draws: int) -> Guide:
-    """Independent draws from a trained guide, laid out as chains."""
+def site_draws(
+    problem: Problem, trained: Trained, chains: int, draws: int, by_page: bool = False
+) -> dict[str, np.ndarray]:
+    """Independent draws of each site, laid out as chains. Those `by_page` only if asked for."""
     pages, sites = problem.pages(), dict[str, np.ndarray]()
     with trained.private.active(), torch.no_grad():
         for place in np.ndindex(chains, draws):
             for name, site in _latent_sites(trained.guide, pages).items():
-                if name not in problem.by_page and not site["infer"].get("is_auxiliary"):
+                if (by_page or name not in problem.by_page) and not site["infer"].get(
+                    "is_auxiliary"
+                ):
                     value = site["value"].detach().numpy()
                     if name not in sites:
                         sites[name] = np.empty((chains, draws, *value.shape), value.dtype)
                     sites[name][place] = value
+    return sites
+
+
+def drawn(problem: Problem, trained: Trained, chains: int, draws: int) -> Guide:
+    """The guide that keeps independent draws from a trained Pyro guide."""
+    sites = site_draws(problem, trained, chains, draws)
     return problem.stored(sites, trained.parameters, (chains, draws))

@@ -117,8 +117,8 @@ class Model(Program):
             For "pyro": a class such as `AutoNormal`, or a Pyro guide that takes the pages. Sites
             that it leaves out get the default guide.
         steps, batch_size, learning_rate
-            For "pyro": by default 1,200 steps, each on a quarter of the pages, with a learning rate
-            that falls from 0.1. A module's weights get a fifth of that rate.
+            For "pyro": by default 2,000 steps, each on a quarter of the pages, with a learning rate
+            that falls from 0.025. A module's weights get 40% of that rate.
         """
         options: dict[str, Any] = {"seed": seed, "passes": passes, "progress": progress}
         options |= {"device": device, "checkpoint": checkpoint, "distributed": distributed}

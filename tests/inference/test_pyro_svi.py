@@ -14,7 +14,7 @@ import bayesclick as bc
 from bayesclick.distributions.page import Examined
 from bayesclick.inference.primitives import observe
 
-QUICK = {"steps": 200, "draws": 20, "progress": False}
+QUICK = {"steps": 200, "learning_rate": 0.1, "draws": 20, "progress": False}
 
 
 class PowerLaw(bc.ClickModel):
@@ -69,7 +69,7 @@ def log():
 
 @pytest.fixture(scope="module")
 def post(log):
-    return PowerLaw().fit(log, steps=400, draws=50)
+    return PowerLaw().fit(log, steps=300, learning_rate=0.1, draws=50)
 
 
 def test_an_own_latent_variable_is_recovered(post):
@@ -106,14 +106,14 @@ def test_an_unseen_document_follows_its_query_as_in_the_default_fit():
     log = pd.DataFrame({"page": range(1600), "query": np.arange(1600) // 200, "click": click})
     log, model = log.assign(doc=log["page"] % 5), bc.Cascade(usual_rank=False)
     new = log[::200].assign(doc=99)
-    found = model.fit(log, method="pyro", steps=400).predict(new)
+    found = model.fit(log, method="pyro", steps=300, learning_rate=0.1).predict(new)
     np.testing.assert_allclose(found, model.fit(log).predict(new), atol=0.04)
 
 
-@pytest.mark.parametrize("name", ["PBM", "DBN"])
+@pytest.mark.parametrize("name", ["UBM", "DBN"])
 def test_it_agrees_with_the_default_fit(name):
     log, model = known(name, 600, queries=6, length=4)[0], getattr(bc, name)()
-    both = model.fit(log, method="pyro", steps=400).relevance()
+    both = model.fit(log, method="pyro", steps=300, learning_rate=0.1).relevance()
     both = both.merge(model.fit(log).relevance(), on=["query", "doc"])
     assert ((both["mean_x"] - both["mean_y"]).abs() / both["sd_y"]).mean() < 0.3
     assert 0.8 < (both["sd_x"] / both["sd_y"]).median() < 1.25
@@ -121,11 +121,11 @@ def test_it_agrees_with_the_default_fit(name):
 
 @pytest.mark.parametrize(
     "options",
-    [{"steps": 500, "batch_size": 30}, {"method": "nuts", "steps": 60, "chains": 1, "warmup": 20}],
+    [{"steps": 400, "batch_size": 30}, {"method": "nuts", "steps": 60, "chains": 1, "warmup": 20}],
 )
 def test_a_conjugate_posterior_is_found_on_ragged_pages(options, log):
     log = log[(log["page"] < 90) & (log["rank"] <= 2 + log["page"] % 2)]
-    post = RateByRank().fit(log, draws=200, **options)
+    post = RateByRank().fit(log, draws=200, learning_rate=0.1, **options)
     clicks, shown = log.groupby("rank")["click"].agg(["sum", "size"]).to_numpy().T
     exact, found = stats.beta(2 + clicks, 2 + shown - clicks), post.estimates("rate")
     np.testing.assert_allclose(found["mean"], exact.mean(), atol=0.02)
@@ -133,6 +133,14 @@ def test_a_conjugate_posterior_is_found_on_ragged_pages(options, log):
     deeper = post.predict(pd.DataFrame({"page": 0, "doc": range(5)}), conditional=False)
     np.testing.assert_allclose(deeper[:3], exact.mean(), atol=0.04)
     np.testing.assert_allclose(deeper[3:], 0.5, atol=0.12)
+
+
+def test_nuts_samples_an_own_latent_variable_beside_the_weights():
+    log, options = power_law_log(300), {"steps": 200, "learning_rate": 0.1}
+    post = PowerLaw().fit(log, method="nuts", draws=60, warmup=25, chains=1, **options)
+    exact, rough = (x.estimates("eta").iloc[0] for x in (post, PowerLaw().fit(log, **options)))
+    assert post.sampler_diagnostics["r_hat"] < 1.6
+    assert abs(exact["mean"] - rough["mean"]) < 0.6 * exact["sd"]
 
 
 def test_a_parameter_is_trained_and_nothing_global_is_touched(log):
@@ -148,7 +156,7 @@ def test_a_parameter_is_trained_and_nothing_global_is_touched(log):
 
 def test_each_posterior_keeps_its_own_weights_of_a_module(log, tmp_path):
     before = [weight.detach().clone() for weight in Networked.network.parameters()]
-    options = QUICK | {"learning_rate": 0.5}
+    options = QUICK | {"learning_rate": 0.25}
     flipped = log.assign(click=1 - log["click"])
     first, second = Networked().fit(log, **options), Networked().fit(flipped, **options)
     first.save(tmp_path / "post")

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoded import EncodedLog, last_click_ranks
 from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.draws import Samples
 from bayesclick.inference.guide.gaussian import Guide
@@ -31,6 +31,7 @@ def before_fitting(predictors: tuple[LinearPredictor, ...], rows: EncodedLog) ->
     pairs = replace(pairs, counts=rows.pair_counts())
     if any(predictor.term(USUAL_RANK.name) for predictor in predictors):
         guide = guide.anchored(*ranker_slope(pairs.counts, alone))
+    rows = rows.adding(last_click=last_click_ranks(rows))
     return replace(
         guide,
         settled=pairs,
@@ -78,6 +79,9 @@ def matched(guide: Guide, rows: EncodedLog, sites: Sites, chains: int, draws: in
         )
 
     variance, dense = shared.var((0, 1)).clip(1e-12), guide.weights.dense
+    centred = (shared - shared.mean((0, 1)))[..., dense].reshape(chains * draws, len(dense))
+    # Some weight on the diagonal keeps it invertible when the weights outnumber the draws.
+    covariance = 0.95 * centred.T @ centred / len(centred) + 0.05 * np.diag(variance[dense])
     return replace(
         guide,
         precisions=precisions,
@@ -87,7 +91,7 @@ def matched(guide: Guide, rows: EncodedLog, sites: Sites, chains: int, draws: in
         mean=shared.mean((0, 1)),
         variance=variance,
         dense=dense,
-        covariance_factor=np.diag(variance[dense] ** 0.5),
+        covariance_factor=np.linalg.cholesky(covariance),
         samples=Samples(shared, totals, {}),
     )
 

@@ -37,8 +37,8 @@ class StructuredNormal:
     """
 
     def __init__(self, sites: Mapping[str, Any], parents: Mapping[str, tuple[str, Tensor]]) -> None:
-        self._transforms = {name: biject_to(site["fn"].support) for name, site in sites.items()}
-        starts = {k: self._transforms[k].inv(site["value"]).detach() for k, site in sites.items()}
+        self.transforms = {name: biject_to(site["fn"].support) for name, site in sites.items()}
+        starts = {k: self.transforms[k].inv(site["value"]).detach() for k, site in sites.items()}
         order = sorted(starts, key=lambda name: starts[name].numel())
         self._sites = {name: sites[name] for name in order}
         self._shapes = {name: starts[name].shape for name in order}
@@ -86,7 +86,7 @@ class StructuredNormal:
         """Each site's value, and the log Jacobian of the map from `point` to them."""
         values, jacobian = {}, point.new_zeros(())
         for (name, shape), flat in zip(self._shapes.items(), point.split(self._sizes), strict=True):
-            free, transform = flat.view(shape), self._transforms[name]
+            free, transform = flat.view(shape), self.transforms[name]
             values[name] = transform(free)
             jacobian = jacobian + transform.log_abs_det_jacobian(free, values[name]).sum()
         return values, jacobian
