@@ -26,6 +26,7 @@ RESERVED = (
     "count",
     "row",
 )
+_FAR = 30  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,20 @@ class Encoder:
                 columns[name], used = grown._feature(name, _find(log.features, name))
                 levels |= {} if used is None else {name: used}
         return grown, EncodedLog.of_pairs(log.starts, columns, levels)
+
+    def refuse_other_units(self, rows: EncodedLog) -> None:
+        """Raise if a numeric feature of `rows` is orders of magnitude from its first values."""
+        for name in self.scalings.keys() & rows.columns.keys():
+            (centre, spread), scores = self.scalings[name], rows.columns[name]
+            # Zero is zero in any units, and a few outliers are no change of units.
+            sizes = np.abs(scores[np.isfinite(scores) & (scores != np.float32(-centre / spread))])
+            far = np.count_nonzero(sizes > _FAR)
+            if far > max(len(sizes) / 2, len(scores) / _FAR):
+                raise DataError(
+                    f"The feature {name!r} is now typically {np.median(sizes):,.0f} standard "
+                    f"deviations from the mean of {centre:.3g} that it had in the first fit. "
+                    "Give it in the same units, or fit afresh."
+                )
 
     def ids(self, name: str, codes: np.ndarray) -> pd.Series:
         """The user's own ids for some codes."""

@@ -73,6 +73,29 @@ class Logistic(Outcomes):
         return torch.bernoulli(self.mean, generator=generator) > 0
 
 
+class LogisticCounts(Logistic):
+    """Clicks among `shown` impressions, from their log odds."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self.logits.sigmoid().expand(self.size)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        clicks, shown, logits = value.double(), self.shown.double(), self.logits.double()
+        each = clicks * logits - shown * functional.softplus(logits)
+        return (_log_choose(shown, clicks) + each).sum(-1)
+
+    def draw(self, generator: Generator | None = None) -> Tensor:
+        return torch.binomial(self.shown.expand(self.size), self.mean, generator)
+
+    def rate(self, value: Tensor) -> Tensor:
+        return value / self.shown.clamp_min(1)
+
+
+def _log_choose(total: Tensor, chosen: Tensor) -> Tensor:
+    return (total + 1).lgamma() - (chosen + 1).lgamma() - (total - chosen + 1).lgamma()
+
+
 class Counts(Outcomes):
     """Clicks among `shown` impressions, each with the probability `chance`."""
 
@@ -86,7 +109,7 @@ class Counts(Outcomes):
 
     def log_prob(self, value: Tensor) -> Tensor:
         clicks, skips = value.double(), (self.shown - value).double()  # counts can be huge
-        ways = (clicks + skips + 1).lgamma() - (clicks + 1).lgamma() - (skips + 1).lgamma()
+        ways = _log_choose(clicks + skips, clicks)
         probability = self.chance.double()
         return (ways + clicks * probability.log() + skips * (-probability).log1p()).sum(-1)
 

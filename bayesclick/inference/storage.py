@@ -133,7 +133,10 @@ def unpack(
         model = Program.described(described["model"], under("model", arrays), path)
     else:  # it has the user's own code; whatever a fit settled comes from the file
         model = model.with_fields_of(described["model"]["settings"])
-        if json.loads(json.dumps(model.describe())) != described["model"]:
+        given, saved = json.loads(json.dumps(model.describe())), described["model"]
+        # A file has none of the settings that were added after it was written.
+        given["settings"] = {name: given["settings"].get(name) for name in saved["settings"]}
+        if given != saved:
             raise DataError(f"{path} was not fitted with {model!r}. Give the same settings.")
     declared = {predictor.name: predictor for predictor in model.predictors(("click", "satisfied"))}
     terms = {

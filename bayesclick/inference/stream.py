@@ -38,6 +38,7 @@ def learn(
         encoder, rows = fit.model.encode(encoder, log)
         if "click" not in rows.columns:
             raise DataError(fit.model.no_outcome)
+        encoder.refuse_other_units(rows)
         if waiting and set(rows.columns) != set(waiting[0].columns):
             fit, waiting, discount = _take_in(fit, waiting, options, discount, valid), [], 1.0
         report, count = Counter(fit.report) + Counter(log.report), count + 1

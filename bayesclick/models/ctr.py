@@ -19,7 +19,7 @@ from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.data.readers.flat import cell_logs, feature_name
-from bayesclick.distributions.outcomes import Logistic
+from bayesclick.distributions.outcomes import Logistic, LogisticCounts
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.components.field_model import Fields
 from bayesclick.inference.components.network import Network
@@ -98,6 +98,7 @@ class CTR(Model):
     click: str = "click"
 
     coupling = "rows"
+    bounds_outcomes = False
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -131,7 +132,8 @@ class CTR(Model):
         logits = self.score("logit", self._terms, pages)
         if (sampling := pages.observed(_ODDS_OF_SAMPLING)) is not None:
             logits = logits + sampling
-        return observe("clicks", Logistic(logits, pages.shown), pages.clicks)
+        outcome = LogisticCounts if self.measures_rates(pages.rows) else Logistic
+        return observe("clicks", outcome(logits, pages.shown), pages.clicks)
 
     @cached_property
     def _terms(self) -> tuple[Term, ...]:
@@ -217,6 +219,9 @@ class CTR(Model):
 
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
         return field_columns.encode(encoder, log, self.features)
+
+    def measures_rates(self, rows: EncodedLog) -> bool:
+        return "count" in rows.columns
 
     def usable(self, rows: EncodedLog) -> tuple[EncodedLog, dict[str, int]]:
         if self.negative_rate == 1:

@@ -21,6 +21,7 @@ from bayesclick.results import (
     estimates,
     export,
     prediction,
+    row_ranking,
     shared_tables,
 )
 from bayesclick.results.evaluate import diagnostics, scoring
@@ -145,7 +146,8 @@ class Posterior:
         -------
         `log_likelihood` (natural, per impression), `perplexity` (the mean over ranks), `auc`,
         `rmse`, `pages`, `impressions`, and `floored_pages`: those with an outcome so unlikely that
-        it was scored at the floor of 1e-6, as a second click is under Cascade.
+        it was scored at the floor of 1e-6, as a second click is under Cascade. Totals count as
+        their single impressions; MF and CTR add each row's `row_log_likelihood` and `row_rmse`.
         """
         return scoring.score(self.state, log)
 
@@ -246,6 +248,7 @@ class Posterior:
         ----------
         log
             Pages to reorder. Each keeps its own documents, with their features, and its own ranks.
+            For `CTR`, a table of candidates, which is one page unless it has a `page` column.
         query
             Without a log: make a page of every known document for this query, or these, or for all.
         by
@@ -261,6 +264,8 @@ class Posterior:
         The columns `page, query, doc, rank`, any features, and the `score` that gave the order. It
         goes as it is to `simulate` and `expected_clicks`.
         """
+        if self.model.of_rows and not any(each.local for each in self.state.guide.predictors):
+            return row_ranking.rank(self.state, log, by, top, level, seed)
         return decisions.rank(self.state, log, query, by, of, top, level, seed)
 
     def expected_clicks(

@@ -87,7 +87,7 @@ def intervals(fit: FitState, source: Any, level: float, draws: int, seed: int) -
         for pages, clicks in distributions(
             fit, predictive, predictive.draws(draws, rng), torch.float32, draws
         ):
-            noisy = fit.model.measures_rates(rows)
+            noisy = fit.model.bounds_outcomes and fit.model.measures_rates(rows)
             pages.unpad(clicks.rate(clicks.draw(generator)) if noisy else clicks.mean, values)
         places = log.source_rows[ranges(rows.starts[which], rows.starts[which + 1])]
         table[:, places] = list(summaries.of_draws(values.clip(0, 1), level).values())

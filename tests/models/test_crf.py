@@ -196,6 +196,7 @@ def test_the_program_runs_under_predictive(kind, target, parallel):
     model = bc.CRF(kind, base="ctr", features=["truth"], target=target)
     pages = model.pages(planted(kind, target, 20).drop(columns=target))
     with torch.random.fork_rng():
+        torch.manual_seed(0)
         drawn = Predictive(model, num_samples=4, parallel=parallel)(pages)["clicks"]
     assert drawn.shape == (4, 20, 3) and drawn.isfinite().all() and drawn.std(0).mean() > 0
 

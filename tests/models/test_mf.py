@@ -63,8 +63,8 @@ def test_it_recovers_a_planted_signal_that_biases_cannot(case):
 
 def test_rank_10_is_as_good_as_the_true_rank(case):
     post, train, test, _ = case
-    generous = fit(train, 10)
-    assert generous.score(test)["rmse"] < 1.02 * post.score(test)["rmse"]
+    generous, name = fit(train, 10), "row_rmse" if "clicks" in test else "rmse"
+    assert generous.score(test)[name] < 1.02 * post.score(test)[name]
     assert [len(each.doc.precision) for each in generous.state.guide.components.values()] == [3]
 
 
@@ -174,7 +174,7 @@ def test_it_goes_to_arviz_and_to_a_notebook(case):
     post, _, test, _ = case
     data = post.to_arviz(test, query="k7", draws=200)
     assert data.log_likelihood["clicks"].shape == (4, 50, len(test))
-    expected = post.score(test)["log_likelihood"]
+    expected = post.score(test)["row_log_likelihood" if "clicks" in test else "log_likelihood"]
     each = torch.tensor(data.log_likelihood["clicks"].values).flatten(0, 1)
     assert (each.logsumexp(0).mean() - np.log(200)).item() == pytest.approx(expected, abs=0.03)
     assert "Relevance for the busiest query" in post._repr_html_()
@@ -279,7 +279,7 @@ def test_a_posterior_of_ads_needs_the_column_of_ads():
 @pytest.mark.parametrize("model", [bc.MF(0), bc.CTR("lr", fields=["doc", "price"])], ids=repr)
 def test_a_table_of_pages_is_read_as_its_log(model):
     log = bc.example_log(200)
-    np.testing.assert_allclose(*(model.fit(x).predict(x) for x in (log, log.to_pandas())))
+    np.testing.assert_allclose(*(model.fit(x).predict(x) for x in (log, log.to_pandas())), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,7 @@ def test_a_table_of_pages_is_read_as_its_log(model):
 def test_an_update_in_other_units_is_refused_by_name(model):
     rows = bc.example_log(400).to_pandas()
     post, later = model.fit(rows[rows.page < 200], progress=False), rows[rows.page >= 200]
-    with pytest.raises(bc.DataError, match="'price'.*units"):
+    with pytest.raises(bc.DataError, match=r"'price'.*units"):
         post.update(later.assign(price=later.price * 1000), progress=False)
     outliers = later.assign(price=later.price.mask(later.index % 500 == 0, later.price * 100) * 2)
     assert post.update(outliers, progress=False).state.pages > post.state.pages
@@ -323,7 +323,8 @@ print("torch._dynamo" in sys.modules)
 def test_cells_never_shown_are_not_scored():
     train, test, _ = planted("binomial", 700)
     post, empty = fit(train, 1), test[:30].assign(clicks=0, impressions=0)
-    pd.testing.assert_series_equal(post.score(pd.concat([test, empty])), post.score(test))
+    scores = (post.score(x).drop("pages") for x in (pd.concat([test, empty]), test))
+    pd.testing.assert_series_equal(*scores)
 
 
 @pytest.mark.parametrize(

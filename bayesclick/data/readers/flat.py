@@ -29,7 +29,15 @@ _TAKEN, _SUFFIX = (*RESERVED, "query", "doc"), " (field)"
 
 
 class Cells(ClickLog):
-    """A log that was made here, and needs no second reading."""
+    """A log that was made here, and needs no second reading.
+
+    Attributes
+    ----------
+    placement
+        The table's own `page` and `rank` columns, if it has them. Scores are by those.
+    """
+
+    placement: dict[str, Any] = {}
 
 
 def feature_name(column: str) -> str:
@@ -143,6 +151,9 @@ class _Layout:
         for role in _HINTS.keys() & self.roles.keys():
             tried = (self.roles[role], *_USUAL_NAMES.get(self.roles[role], ()))
             found[role] = next((x for x in tried if x and find(x, names)), self.roles[role])
+        counts = [self.roles.get(role) for role in ("click", "impressions")]
+        if all(counts) and not any(find(str(name), names) for name in counts):
+            found |= {"click": "click", "impressions": "impressions"}  # rows to predict have none
         return replace(self.wanted, **found)
 
     def cells(
@@ -167,6 +178,9 @@ class _Layout:
             Settings(fold_queries=self.fold_queries, marks=marks),
             report,
         )
+        found = {role: find(role, list(columns)) for role in ("page", "rank")}
+        found["rank"] = found["rank"] or find("position", list(columns))
+        log.placement = {role: columns[name] for role, name in found.items() if name}
         if self.features is not None:
             columns = {name: columns[require(name, list(columns))] for name in self.features}
         log.features = typed_features(columns, rows, self.categorical, self.numeric, log.report)

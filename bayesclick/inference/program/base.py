@@ -41,6 +41,8 @@ class Program(ABC):
     averaged
         Whether a prediction must be averaged over the linear predictor, not being linear in a
         probability.
+    bounds_outcomes
+        Whether the interval for a row of rates includes the noise of the observed rate.
     relevance_from
         The probabilities whose product is a pair's relevance.
     groups
@@ -49,6 +51,7 @@ class Program(ABC):
 
     coupling: ClassVar[Literal["page", "counts", "rows", "dense"]] = "page"
     averaged: ClassVar[bool] = False
+    bounds_outcomes: ClassVar[bool] = True
     relevance_from: ClassVar[tuple[str, ...]] = ("attractiveness",)
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 

@@ -26,7 +26,8 @@ def score(fit: FitState, source: Any) -> pd.Series:
         predictions = {"": probabilities_in(fit, predictive, conditional=True)}
         if (base := fit.model.baseline(predictive.rows)) is not None:
             predictions["base_"] = base
-        if fit.model.measures_rates(predictive.rows):
+        totals = "count" in predictive.rows.columns
+        if rates := fit.model.measures_rates(predictive.rows):
             observed, found = _rates(fit, predictive)
             shown = (
                 predictive.rows.columns.get("count", np.ones(len(observed))) > 0
@@ -34,8 +35,11 @@ def score(fit: FitState, source: Any) -> pd.Series:
             found["rows"] = shown.sum()
             for prefix, probabilities in predictions.items():
                 found[f"{prefix}rmse"] = np.square(probabilities - observed)[shown].sum()
+            if totals:  # the plain names are for single impressions, as with every other model
+                found = {f"row_{k}" if k != "rows" else k: x for k, x in found.items()}
         else:
             observed, found = predictive.rows.columns["click"], {}
+        if totals or not rates:
             for prefix, probabilities in predictions.items():
                 accumulators[prefix].add(log, probabilities)
         for prefix, probabilities in predictions.items() if base is not None else ():
