@@ -25,7 +25,7 @@ LAYERS = {
         "__init__ __main__",
     ],
     "bayesclick.inference": [
-        "__init__ terms collective",
+        "__init__ terms collective visitors",
         "primitives threads options",
         "program memory",
         "guide",
