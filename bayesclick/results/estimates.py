@@ -74,7 +74,7 @@ def propensity_table(fit: FitState, level: float = 0.9) -> pd.DataFrame:
     """See `Posterior.propensities`."""
     if not fit.model.of_pages:
         raise DataError(f"{type(fit.model).__name__} does not model examination. Use PBM.")
-    for predictor in fit.guide.predictors:
+    for predictor in () if fit.model.propensity_of_clicks else fit.guide.predictors:
         if predictor.certain_at_top and all(t.reads in ((), ("rank",)) for t in predictor.terms):
             return named_table(fit, predictor.name, level)
     table = propensities.averaged_over_pages(fit, level)

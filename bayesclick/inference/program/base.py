@@ -47,6 +47,11 @@ class Program(ABC):
         The probabilities whose product is a pair's relevance.
     groups
         Other names that users may give one predictor, or several at once.
+    propensity_of_clicks
+        Whether a propensity compares clicks with those that the same results would get at rank 1,
+        and so can exceed 1. Otherwise it compares examination.
+    screens_users
+        Whether a fit leaves out the pages of bots, and a user's many repeats of one query.
     """
 
     coupling: ClassVar[Literal["page", "counts", "rows", "dense"]] = "page"
@@ -54,6 +59,8 @@ class Program(ABC):
     bounds_outcomes: ClassVar[bool] = True
     relevance_from: ClassVar[tuple[str, ...]] = ("attractiveness",)
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    propensity_of_clicks: ClassVar[bool] = False
+    screens_users: ClassVar[bool] = False
 
     @property
     def of_pages(self) -> bool:
