@@ -50,6 +50,12 @@ def container(
         datasets[group] = dataset.assign_coords(coords)
     if _old_line():
         return _arviz().InferenceData(**datasets)
+    if "clicks_per_page" in groups.get("observed_data", {}):
+        # `loo_pit` looks the likelihood up by the outcome's name, and `loo` refuses a second
+        # variable. As a coordinate it is found by the one, and not counted by the other.
+        pointwise = datasets["log_likelihood"]
+        alias = pointwise["clicks"].variable
+        datasets["log_likelihood"] = pointwise.assign_coords(clicks_per_page=alias)
     return xarray.DataTree.from_dict(datasets)
 
 

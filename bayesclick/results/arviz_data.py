@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import whole_number
+from bayesclick.inference.guide import prior
 from bayesclick.inference.guide.marginals import (
     Marginals,
     own_latents,
@@ -52,9 +53,11 @@ def to_arviz(
         predictive = _predictive_with(fit, log, keys)
         marginals = predictive.marginals
 
-    parts = []
+    parts, unfitted = [], prior.without_data(fit.guide)
+    at_prior = Marginals(unfitted, unfitted.pairs_near(keys))
     for _, count, key in groups(marginals, draws, seed):
         parts.append({"posterior": layout.posterior(marginals, keys, count, key)})
+        parts[-1]["prior"] = layout.posterior(at_prior, keys, count, [*key, 1])
         parts[-1] |= {} if predictive is None else _of_pages(fit, predictive, count, key)
     data = {
         group: {
@@ -63,6 +66,11 @@ def to_arviz(
         }
         for group, variables in parts[0].items()
     }
+    tables, *scales = prior.scale_draws(fit.guide, draws, np.random.default_rng(seed))
+    if tables:
+        layout.labels["term"] = np.array(tables, object)
+        for group, values in zip(("posterior", "prior"), scales, strict=True):
+            data[group]["learned_scale"] = ("chain", "draw", "term"), _chained([values], chains)
     if predictive is not None:
         data["observed_data"] = _outcomes(predictive.rows.columns["click"], predictive.rows)
     if own := own_sites(fit.guide):
@@ -109,10 +117,10 @@ def _of_pages(
 
 
 def _outcomes(clicks: np.ndarray, rows: EncodedLog) -> dict[str, Any]:
-    if clicks.dtype != bool:
-        return {"clicks": (("result",), clicks)}
-    totals = np.add.reduceat(clicks, rows.starts[:-1], -1, np.int16)
-    return {"clicks": (("result",), clicks.view(np.int8)), "clicks_per_page": (("page",), totals)}
+    single = clicks.dtype == bool
+    totals = np.add.reduceat(clicks, rows.starts[:-1], -1, np.int16 if single else None)
+    each = clicks.view(np.int8) if single else clicks
+    return {"clicks": (("result",), each), "clicks_per_page": (("page",), totals)}
 
 
 def _plain(ids: pd.Series) -> np.ndarray:

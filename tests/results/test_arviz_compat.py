@@ -42,6 +42,30 @@ def test_arviz_takes_the_container_as_it_is(data):
     assert az.plot_forest(data, var_names=["relevance"]) is not None
 
 
+def test_loo_pit_takes_the_clicks_of_a_page_and_loo_still_needs_no_name():
+    rng, dims = np.random.default_rng(0), ("chain", "draw")
+    seen, drawn = rng.normal(size=60), rng.normal(size=(4, 200, 60))
+    mean = rng.normal(0, 0.05, (4, 200))
+    groups = {
+        "posterior": {"mean": (dims, mean)},
+        "log_likelihood": {"clicks": ((*dims, "page"), norm.logpdf(seen, mean[..., None]))},
+        "posterior_predictive": {"clicks_per_page": ((*dims, "page"), drawn)},
+        "observed_data": {
+            "clicks": (("result",), np.zeros(99)),
+            "clicks_per_page": (("page",), seen),
+        },
+    }
+    data = arviz_compat.container(groups, {}, {})
+    if arviz_compat._old_line():
+        pit = az.loo_pit(data, y="clicks_per_page")
+    else:
+        pit = az.loo_pit(data, var_names="clicks_per_page")["clicks_per_page"]
+        assert az.plot_loo_pit(data, var_names="clicks_per_page") is not None
+    np.testing.assert_allclose(pit, norm.cdf(seen), atol=0.07)
+    assert len(az.loo(data, pointwise=True)["pareto_k"]) == 60
+    assert len(az.compare({"a": data, "b": data})) == 2
+
+
 def test_loo_matches_the_exact_answer_for_a_normal_mean():
     rng = np.random.default_rng(0)
     seen = rng.standard_normal(30)

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import ndtr, ndtri
 from workflow_fits import MODELS, fitted, split, untidy
 
 import bayesclick as bc
@@ -84,3 +85,30 @@ def test_ids_that_would_share_a_label_stay_apart():
         {"page": [1, 2], "query": ["a | b", "a"], "doc": ["c", "b | c"], "click": 1}
     )
     assert len(set(bc.PBM().fit(frame).to_arviz(frame).posterior["pair"].values)) == 2
+
+
+def test_the_prior_and_the_learned_scales_are_there():
+    rng = np.random.default_rng(0)
+    cells = pd.DataFrame({"keyword": np.arange(3000) // 10, "ad": rng.integers(200, size=3000)})
+    rate = ndtr(
+        -1.5 + rng.normal(0, 0.4, 300)[cells["keyword"]] + rng.normal(0, 0.2, 200)[cells["ad"]]
+    )
+    cells = cells.assign(impressions=500, clicks=rng.binomial(500, rate))
+    data = bc.MF(0).fit(cells, progress=False).to_arviz(query=0)
+    scales = data.posterior["learned_scale"].sel(term=["ctr.query", "ctr.doc"])
+    np.testing.assert_allclose(scales.mean(SAMPLE), [0.4, 0.2], rtol=0.15)
+    np.testing.assert_allclose(scales.std(SAMPLE), [0.4 / 600**0.5, 0.2 / 400**0.5], rtol=0.3)
+
+    data = fitted("dbn").to_arviz(query="tent", draws=2000)
+    assert set(data.prior.data_vars) == set(data.posterior.data_vars)
+    (gamma,) = (x for x in bc.DBN().predictors() if x.name == "continuation")
+    drawn = ndtri(data.prior["continuation"].values)
+    assert (drawn.mean(), drawn.std()) == pytest.approx(
+        (gamma.terms[0].mean, gamma.terms[0].scale), abs=0.08
+    )
+    assert (data.prior["relevance"].std(SAMPLE) > data.posterior["relevance"].std(SAMPLE)).all()
+
+
+def test_loo_pit_gives_a_value_for_each_page():
+    data = fitted("dbn").to_arviz(split()[0].take(slice(50)), query="tent")
+    assert np.shape(arviz_compat._arviz().loo_pit(data, y="clicks_per_page")) == (50,)

@@ -115,6 +115,13 @@ class FieldModel(Component):
             return [_NOTHING_LEARNED]
         return [] if self.term.additive else [_NO_INTERACTIONS]
 
+    def learned_precisions(self) -> dict[str, tuple[float, np.ndarray]]:
+        if (main := self.main) is None:
+            return {}
+        variances = np.split(main.posterior.variance, main.starts[1:])
+        groups = zip(("", *self.term.fields), main.learned, main.precisions, variances, strict=True)
+        return {name: (x, 1 - x * variance) for name, learned, x, variance in groups if learned}
+
     def at(self, rows: EncodedLog) -> np.ndarray:
         """The mean is that of the click probability, as log odds; `draw` has the uncertainty."""
         result = self.network.at(rows) if self.uses_network else np.zeros((2, rows.starts[-1]))

@@ -85,6 +85,10 @@ class Component(ABC):
         """[draw, row]: joint draws. A point estimate gives one, which stands for all."""
         return self.at(rows)[:1]
 
+    def learned_precisions(self) -> dict[str, tuple[float, np.ndarray]]:
+        """By name: a prior precision, and the share of each weight's that the log determines."""
+        return {}
+
     @property
     def notes(self) -> list[str]:
         """What a reader of its results should know."""

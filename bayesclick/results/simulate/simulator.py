@@ -1,5 +1,6 @@
 """Simulated users with fixed parameters, for testing rankers."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
@@ -11,6 +12,8 @@ import torch
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages, batches
+from bayesclick.data.readers.judgments import read_judgments
+from bayesclick.data.readers.letor import is_letor, read_letor
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.primitives import Substitution
 from bayesclick.inference.program import inputs
@@ -20,6 +23,7 @@ from bayesclick.inference.state import FitState
 from bayesclick.results.evaluate import labels as tables
 from bayesclick.results.posterior import Posterior
 from bayesclick.results.prediction import BATCH_RESULTS
+from bayesclick.results.simulate import logging_ranker
 from bayesclick.results.simulate.parameters import Drawn, Given, Parameters, column_for
 from bayesclick.results.simulate.simulation import generator_from, visit, visited
 
@@ -48,6 +52,8 @@ class Simulator:
     >>> users.page("tent", ["b", "a"])
     """
 
+    _pairs: pd.DataFrame | None = None
+
     def __init__(self, model: Any, pairs: pd.DataFrame, *, seed: int = 0, **chances: Any) -> None:
         _check_model(model)
         functions = {
@@ -61,6 +67,7 @@ class Simulator:
         }:
             model = replace(model, fixed={**model.fixed, **fixed})
         self._start(model, Given(model, pairs, functions), seed)
+        self._pairs = pairs.copy()
 
     def _start(self, model: Program, parameters: Parameters, seed: int) -> None:
         self.model, self._parameters = model, parameters
@@ -73,6 +80,7 @@ class Simulator:
                 "use from_posterior, or simulate with Pyro's Predictive."
             )
         self._generator = generator_from(np.random.default_rng([whole_number("seed", seed, 0), 1]))
+        self._ranking_rng = np.random.default_rng([seed, 2])
         self._predictor_names = [predictor.name for predictor in model.predictors()]
         self._remembered: dict[tuple[Any, ...], np.ndarray] = {}
 
@@ -80,7 +88,7 @@ class Simulator:
     def from_labels(
         cls,
         model: Any,
-        labels: pd.DataFrame,
+        labels: pd.DataFrame | str | os.PathLike[str],
         *,
         grade: str = "grade",
         top_grade: float | None = None,
@@ -96,7 +104,8 @@ class Simulator:
         Parameters
         ----------
         labels
-            The columns `query`, `doc` and `grade`, with grades from 0.
+            The columns `query`, `doc` and `grade`, with grades from 0. Or a file: LETOR, SVMlight,
+            or any that `export` writes.
         top_grade
             The top of the scale. By default, the highest in `labels`.
         **chances
@@ -104,6 +113,8 @@ class Simulator:
         """
         if not 0 <= noise <= 1:
             raise DataError(f"noise must be a chance from 0 to 1, not {noise!r}.")
+        if isinstance(labels, str | os.PathLike):
+            labels = read_letor(labels) if is_letor(labels) else read_judgments(labels)
         grades = tables.numbers_of(labels, grade, top_grade or tables.HIGHEST_GRADE)
         gain, top = np.exp2(grades) - 1, np.exp2(top_grade or grades.max(initial=0) or 1) - 1
         pairs = labels.assign(
@@ -138,6 +149,46 @@ class Simulator:
         simulator = cls.__new__(cls)
         simulator._start(fit.model, Drawn(fit, seed), seed)
         return simulator
+
+    @property
+    def pairs(self) -> pd.DataFrame:
+        """The table that these users were made from: a file's rows in order, with its features."""
+        if self._pairs is None:
+            raise DataError("These users have no table of pairs. Make them with from_labels.")
+        return self._pairs.copy(deep=False)
+
+    def rankings(
+        self,
+        scores: Any,
+        pages: int,
+        *,
+        length: int = 10,
+        temperature: float = 0.0,
+        shuffle: float = 0.0,
+    ) -> pd.DataFrame:
+        """Pages of a logging ranker, for queries drawn evenly from `pairs`.
+
+        Parameters
+        ----------
+        scores
+            The ranker's, highest first: the name of a column of `pairs`, a value for each of its
+            rows, or a table of `query`, `doc` and `score`. Ties keep the order of `pairs`.
+        length
+            The most results on a page.
+        temperature
+            Above 0, each page is drawn from Plackett-Luce with weights `exp(score / temperature)`.
+        shuffle
+            The share of pages whose results are then put in random order.
+
+        Returns
+        -------
+        The columns `page, query, doc, rank`, for `simulate`.
+        """
+        sizes = whole_number("pages", pages, 1), whole_number("length", length, 1)
+        values = logging_ranker.scores_of(self.pairs, scores)
+        return logging_ranker.rankings(
+            self.pairs, values, *sizes, temperature, shuffle, self._ranking_rng
+        )
 
     def simulate(self, rankings: Any, *, hidden: bool = False) -> ClickLog:
         """The same rankings, with one visit to each page.

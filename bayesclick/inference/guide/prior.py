@@ -1,0 +1,83 @@
+"""A fitted guide's prior, and the uncertainty of the prior scales that it has learned.
+
+A fit keeps one value of each learned precision tau. If the log determines a share g_i of weight
+i's posterior precision, the Fisher information about log(tau) is sum(g_i^2) / 2. So tau is given
+the Gamma distribution that has the fitted mean, and that information added to its prior's shape.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from bayesclick.data.encoded import queries_of
+from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.guide.sites import PairSites
+from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
+from bayesclick.inference.terms import PAIR, QUERY, LinearPredictor, Term
+
+
+def without_data(guide: Guide) -> Guide:
+    """The same weights and pairs with every site removed. Scales stay at their learned values.
+
+    Factors and backbones are left out, as they are before a fit.
+    """
+    size, pairs = len(guide.weights), guide.all_pairs()
+    blank = PairSites.blank(pairs.keys, len(pairs.local_precision))
+    pairs = replace(
+        pairs,
+        precision_mean=blank.precision_mean,
+        local_precision=blank.local_precision,
+        cross_precision=blank.cross_precision,
+    )
+    variance = 1 / guide.weights.each(guide.precisions[table] for table in guide.weights.terms)
+    return replace(
+        guide,
+        settled=pairs,
+        recent=pairs.take(np.arange(0)),
+        mean=guide.weights.prior_mean,
+        variance=variance,
+        covariance_factor=np.diag(np.sqrt(variance[guide.dense])),
+        precision_mean=np.zeros(size),
+        curvature=sparse.csr_array((size, size)),
+        components=Guide.prior(guide.predictors).components,
+        samples=None,
+    )
+
+
+def scale_draws(
+    guide: Guide, count: int, rng: np.random.Generator
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The tables whose scale is learned, and [draw, table] posterior and prior draws of those."""
+    learned = {
+        each.table(term): (guide.precisions[each.table(term)], _shares(guide, each, term))
+        for each in guide.predictors
+        for term in each.terms
+        if term.scale is None
+    }
+    for table, component in guide.components.items():
+        learned |= {f"{table}.{name}": x for name, x in component.learned_precisions().items()}
+    mean = np.array([precision for precision, _ in learned.values()])
+    shape = HYPER_SHAPE + np.array([np.square(shares).sum() / 2 for _, shares in learned.values()])
+    posterior = rng.gamma(shape, mean / shape, (count, len(mean)))
+    prior = rng.gamma(HYPER_SHAPE, 1 / HYPER_RATE, posterior.shape)
+    return list(learned), posterior**-0.5, prior**-0.5
+
+
+def _shares(guide: Guide, predictor: LinearPredictor, term: Term) -> np.ndarray:
+    """For each weight of a table, the share of its posterior precision that the log gave."""
+    precision = guide.precisions[predictor.table(term)]
+    if not predictor.local or term.name not in (PAIR.name, QUERY.name):
+        if predictor.table(term) not in guide.weights.terms:
+            return np.zeros(0)
+        return (1 - precision * guide.variance[guide.weights.members(predictor.table(term))]).clip(
+            0
+        )
+    pairs, local = guide.all_pairs(), [each for each in guide.predictors if each.local]
+    information = pairs.local_precision[local.index(predictor)]
+    if term.name == QUERY.name:
+        of_pair = guide.precisions[predictor.table(PAIR)]
+        information = np.bincount(
+            queries_of(pairs.keys), information * of_pair / (information + of_pair)
+        )
+    return information / (information + precision)
