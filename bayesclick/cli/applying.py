@@ -33,7 +33,7 @@ _EXPORT_SUFFIXES = {
 }
 
 
-@click.command(cls=options.Command, short_help="Write each result's click chance, or its weight.")
+@click.command(cls=options.Command, short_help="Write each result's click probability, or weight.")
 @click.argument("posterior")
 @options.output("A .csv, .tsv or .parquet. Default: NAME.predictions.csv, named after LOG.")
 @click.option("--unconditional", is_flag=True, help="Ignore the clicks above each result.")
@@ -53,7 +53,7 @@ def predict(
     as_json: bool,
     quiet: bool,
 ) -> None:
-    """Write the click chance of each result in LOG, given the clicks above it if LOG has clicks.
+    """Write each result's click probability, given the clicks above it if LOG has clicks.
 
     The column `row` is the result's place in LOG, from 0.
     """
@@ -75,7 +75,7 @@ def predict(
         table.insert(0, "row", rows)
         return table.assign(click_chance=post.predict(alone, conditional, logged=not proposed))
 
-    _write(options.lean(log, post.model), predicted, output, report, as_json, quiet)
+    _write(options.lean(log, post.state), predicted, output, report, as_json, quiet)
 
 
 @click.command(cls=options.Command, short_help="Draw clicks for some rankings.")
@@ -99,9 +99,14 @@ def simulate(
     post, seeds = load(posterior), count(seed, _SEED_STEP)
 
     def simulated(chunk: "bc.ClickLog") -> "pd.DataFrame":
-        return post.simulate(chunk, seed=next(seeds), hidden=hidden).to_pandas()
+        table = post.simulate(chunk, seed=next(seeds), hidden=hidden).to_pandas()
+        # The posterior will read a column of this name by the base of its own logs.
+        reading = post.state.memory.reading
+        if reading.first_rank == 0 and reading.options.get("rank", "rank") == "rank":
+            table["rank"] -= 1
+        return table
 
-    _write(log, simulated, output, Counter(), as_json, quiet)
+    _write(post.state.chunks(log), simulated, output, Counter(), as_json, quiet)
 
 
 def _checked_table(output: str, log: "Scan", posterior: str) -> str:
@@ -162,7 +167,7 @@ def _flag(name: str, help: str) -> options.Decorator:
     "--min-impressions",
     type=int,
     metavar="N",
-    help="Leave out pairs shown less often. Default: 10, or the median pair's count if lower.",
+    help="Leave out pairs shown less often. Default: the median pair's count, from 2 to 10.",
 )
 @click.option("--by", type=click.Choice(["mean", "lower"]), help="What to grade. Default: mean.")
 @click.option("--level", type=float, help="Of the interval. Default: 0.9.")
@@ -174,6 +179,7 @@ def _flag(name: str, help: str) -> options.Decorator:
     callback=_numbers,
     help="The least relevance for grade 1, grade 2, and so on.",
 )
+@_flag("--include-private", "Keep queries that were searched once, or by one user.")
 @click.option("--blank-query", metavar="TEXT", help="What to write for the empty query.")
 @_flag("--skip-unfit", "Leave out, and count, ids that the format cannot hold.")
 @_flag("--decimals", "quepid, opensearch: write relevance in place of grades.")

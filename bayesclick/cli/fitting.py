@@ -30,6 +30,7 @@ _training = options.together(
     ),
     click.option("--checkpoint", metavar="FILE", help="Save here as it goes; resume from here."),
     click.option("--passes", type=int, metavar="N", help="At most so many over each chunk."),
+    click.option("--force", is_flag=True, help="Take a log that is unfit, or unlike earlier ones."),
     _device,
     options.seed,
     options.reporting,
@@ -78,27 +79,32 @@ def fit(log: "Scan", model: str, method: str, settings: dict[str, Any], **run: A
     LOG is a file, a folder, or a pattern in quotes, and may be larger than memory. Under torchrun,
     the processes share the work.
     """
+    from bayesclick.inference.state import FitState
+
     files = _files(log, run)
     program = models_named([model], settings)[model]
-    post = program.fit(options.lean(log, program), method=method, **_loop_options(run))
+    post = program.fit(
+        options.lean(log, FitState.start(program)), method=method, **_run_options(run)
+    )
     _finish(post, files, run["as_json"])
 
 
 @click.command(cls=options.Command, short_help="Add a new log to a saved posterior.")
 @click.argument("posterior")
 @click.option(
-    "--discount", type=float, default=1.0, help="Multiplies the old evidence. Default: 1."
+    "--discount", type=float, default=1.0, help="The weight that earlier logs keep. Default: 1."
 )
 @_training
 @options.reads_log
 def update(posterior: str, log: "Scan", discount: float, **run: Any) -> None:
     """Write a new posterior that has seen LOG as well. POSTERIOR stays as it is.
 
-    A posterior does not keep the options for reading a log: give them again.
+    LOG is read with the options of the earlier logs, unless you give others. Pages that POSTERIOR
+    has seen are left out, and a log that is unlike the earlier ones is refused.
     """
     files = _files(log, run, posterior)
     post = load(posterior)
-    post = post.update(options.lean(log, post.model), discount=discount, **_loop_options(run))
+    post = post.update(options.lean(log, post.state), discount=discount, **_run_options(run))
     _finish(post, files, run["as_json"])
 
 
@@ -139,10 +145,13 @@ def compare(
     """
     from tqdm import tqdm
 
+    from bayesclick.inference.program.inputs import whole
+
     if posteriors and (models or settings or holdout is not None):
         raise DataError("Give saved posteriors, or options for models to fit, but not both.")
     if posteriors:
-        fitted, test = {path: load(path) for path in posteriors}, log.read()
+        fitted = {path: load(path) for path in posteriors}
+        test = whole(fitted[posteriors[0]].state, log)
     else:
         programs = models_named(models or options.MODELS, settings)
         train, test = log.read().split(0.25 if holdout is None else holdout)
@@ -172,8 +181,8 @@ def _files(log: "Scan", run: dict[str, Any], *inputs: str) -> dict[str, str]:
     return files
 
 
-def _loop_options(run: dict[str, Any]) -> dict[str, Any]:
-    chosen = {name: run[name] for name in ("seed", "passes", "device", "checkpoint")}
+def _run_options(run: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: run[name] for name in ("seed", "passes", "device", "checkpoint", "force")}
     return chosen | {"distributed": distributed(), "progress": not run["quiet"]}
 
 
@@ -207,12 +216,12 @@ def _summary(post: "bc.Posterior", relevance: "pd.DataFrame") -> tuple[dict[str,
         "notes": notes,
     }
     sizes = (counted(facts["pages"], "page"), counted(len(shown), "query"))
-    chances = propensities["mean"].head(_RANKS_SHOWN)
+    examined = propensities["mean"].head(_RANKS_SHOWN)
     lines = [
         f"{post.model!r} on {', '.join(sizes)}, {counted(len(relevance), 'pair')}",
         *(f"  {note}" for note in notes),
         "",
-        "Examination by rank: " + " ".join(f"{chance:.2f}" for chance in chances),
+        "Examination by rank: " + " ".join(f"{share:.2f}" for share in examined),
         "",
         "The best documents for the commonest query, with 90% intervals:",
         *table_lines(best.drop(columns="sd")),

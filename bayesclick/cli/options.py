@@ -12,7 +12,7 @@ from bayesclick.errors import DataError
 if TYPE_CHECKING:
     from bayesclick.data.log import ClickLog
     from bayesclick.data.readers.source import Scan
-    from bayesclick.inference.program.base import Program
+    from bayesclick.inference.state import FitState
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -149,18 +149,22 @@ def _scan(path: str, options: dict[str, Any]) -> "Scan":
     return scan_log(path, format and format.lower(), **options)
 
 
-def lean(log: "Scan", model: "Program") -> Iterator["ClickLog"]:
-    """The log's chunks, without features if the model has none: they can be most of a file."""
-    if model.features or {"categorical", "numeric"} & set(log.options):
-        yield from log
+def lean(log: "Scan", fit: "FitState") -> Iterator["ClickLog"]:
+    """The log's chunks as `fit` reads them, without features if its model has none.
+
+    Features can be most of a file.
+    """
+    options = {*fit.memory.reading.options, *log.options}
+    if fit.model.features or {"categorical", "numeric"} & options:
+        yield from fit.chunks(log)
         return
-    parts = iter(replace(log, options=log.options | {"features": []}))
+    chunks = fit.chunks(replace(log, options=log.options | {"features": []}))
     try:
-        yield next(parts)
+        yield next(chunks)
     except DataError:
-        next(iter(log))  # fails too, with a message that lists all of the file's columns
+        next(fit.chunks(log))  # fails too, with a message that lists all of the file's columns
         raise
-    yield from parts
+    yield from chunks
 
 
 def output(help: str) -> Decorator:

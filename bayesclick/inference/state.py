@@ -1,30 +1,37 @@
 """All that a posterior is made of."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
 from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.memory.memory import Memory
+from bayesclick.inference.memory.searches import Searches
 from bayesclick.inference.program.base import Program
 
 
 @dataclass(frozen=True)
 class FitState:
-    """All that a posterior is made of.
+    """A model, the codes of its ids, its variational posterior, and statistics of its logs.
 
     Attributes
     ----------
     sample
         A random few of the pages seen, to average over where a quantity depends on the rankings.
-    backlog
-        All the pages seen, while they are few. A quadratic made from so little would stand far from
-        where the fit will end, and hold it back; so an update fits these again.
+    replay_buffer
+        All the pages seen, while they are few. Gaussian sites made from so little data are expanded
+        far from where the fit will end, and would bias it; so an update fits these pages again.
     report
         Counts of what was repaired or left out, by reason.
     elbo
         At each pass over the latest chunk, per impression.
     converged
-        Whether every chunk met the loop's test of convergence.
+        Whether every chunk met the test of convergence.
+    memory
+        How the logs were read, and which pages and searches they had.
     """
 
     model: Program
@@ -37,7 +44,20 @@ class FitState:
     report: dict[str, int] = field(default_factory=dict)
     elbo: tuple[float, ...] = ()
     converged: bool = True
+    memory: Memory = field(default_factory=Memory)
 
     @classmethod
     def start(cls, model: Program) -> "FitState":
         return cls(model, Encoder(), Guide.prior(model.predictors()))
+
+    def chunks(self, source: Any) -> Iterator[ClickLog]:
+        """What the user has given, as logs that are read as the earlier ones were."""
+        return self.memory.reading.chunks(source, self.model.chunks, self.sample)
+
+    @property
+    def searches(self) -> Searches:
+        """Each query's searches; for a file of format version 1, as far as its pairs tell."""
+        if len(self.memory.searches.count) or not self.pages:
+            return self.memory.searches
+        pairs = self.guide.all_pairs()
+        return Searches.from_impressions(pairs.keys, pairs.counts[0])

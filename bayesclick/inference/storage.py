@@ -25,6 +25,7 @@ from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.guide.weights import Weights
+from bayesclick.inference.memory.memory import Memory
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.component import ComponentTerm, under
 from bayesclick.inference.state import FitState
@@ -89,6 +90,12 @@ def write(
         draft.chmod(mode)
 
 
+def checksum(fit: FitState) -> str:
+    """A checksum of all that `write` would save, which tells one posterior from another."""
+    described, arrays = pack(fit)
+    return _checksum(json.dumps(described, sort_keys=True), arrays)
+
+
 def read(
     path: str | os.PathLike[str], model: Program | None = None
 ) -> tuple[FitState, dict[str, Any]]:
@@ -113,6 +120,8 @@ def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
         arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
     about_draws, draws = _pack_draws(guide.samples, fit.model)
     arrays |= draws
+    remembered, of_memory = fit.memory.pack() if len(fit.memory.seen.inputs) else (None, {})
+    arrays |= {f"memory/{name}": values for name, values in of_memory.items()}
     arrays = {name: np.require(values, requirements="C") for name, values in arrays.items()}
     described = _by_key(fit, _FIT_FIELDS) | {
         "model": fit.model.describe(),
@@ -123,7 +132,7 @@ def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
         "scalings": fit.encoder.scalings,
         **about_draws,
     }
-    return described, arrays
+    return described | ({"memory": remembered} if remembered else {}), arrays
 
 
 def unpack(
@@ -172,6 +181,8 @@ def unpack(
     )
     fields = _by_attribute(described, _FIT_FIELDS)
     fields["elbo"] = tuple(fields["elbo"])
+    if "memory" in described:
+        fields["memory"] = Memory.unpack(described["memory"], under("memory", arrays))
     sample, replay_buffer = (under(name, arrays) for name in ("sample", "backlog"))
     pages = (
         EncodedLog.from_global_codes(sample),

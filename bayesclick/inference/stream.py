@@ -1,7 +1,7 @@
-"""A fit in progress, and the loop that feeds it chunks."""
+"""Streaming variational Bayes: the posterior after one chunk is the prior of the next."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,73 +11,93 @@ from bayesclick.data.encoded import EncodedLog, concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.memory.likeness import Likeness
 from bayesclick.inference.options import FitOptions
 from bayesclick.inference.sharding import update_sharded
 from bayesclick.inference.state import FitState
 
 SAMPLE_RESULTS = 10_000
 _REPLAY_RESULTS = 100_000
-_POOLED_RESULTS = 2_000_000  # smaller chunks wait for each other: one step on many is more exact
-_FIRST_LOOK, _LOOK_GROWTH = 64, 1.25
+_POOLED_RESULTS = 2_000_000  # smaller chunks are pooled, since one update on many is more exact
+_FIRST_MINIBATCH, _MINIBATCH_GROWTH = 64, 1.25
+
+
+def admitted(
+    fit: FitState, log: ClickLog, force: bool = False, likeness: Likeness | None = None
+) -> tuple[FitState, EncodedLog | None]:
+    """The state with a chunk's ids, report and memory; and the chunk's new pages, if it has any.
+
+    The pages are not yet fitted. `likeness` refuses them if they are unlike the earlier logs.
+    """
+    encoder, rows = fit.model.encode(fit.encoder, log)
+    if "click" not in rows.columns:
+        raise DataError(fit.model.no_outcome)
+    encoder.refuse_other_units(rows)
+    seen, new = fit.memory.seen.admit(log, rows, force)
+    fit = replace(fit, report=dict(Counter(fit.report) + Counter(new.report)))
+    if not len(new):
+        return fit, None
+    if (new := new.at_whole_ranks()) is not log:
+        encoder, rows = fit.model.encode(fit.encoder, new)
+    memory = replace(fit.memory, seen=seen, searches=fit.searches).adding(new, rows)
+    if likeness is not None:
+        level = likeness.take(rows, encoder, force)
+        memory = replace(memory, rates=replace(memory.rates, level=level))
+    return replace(fit, encoder=encoder, memory=memory), rows
 
 
 def learn(
     fit: FitState,
     logs: Iterable[ClickLog],
+    admit: Callable[[FitState, ClickLog], tuple[FitState, EncodedLog | None]],
     options: FitOptions,
     discount: float = 1.0,
     valid: ClickLog | None = None,
 ) -> Iterator[tuple[FitState, int]]:
-    """Take in each log once. Yields the fit as it grows, and how many logs it holds.
+    """Fit the pages of each log that `admit` lets in. Yields the state, and the logs it holds.
 
-    The evidence that `fit` came with is multiplied by `discount`.
+    The Gaussian sites that `fit` came with are multiplied by `discount`, once new pages come.
     """
-    encoder, count = fit.encoder, 0
-    waiting: list[EncodedLog] = []
+    count = yielded = 0
+    pooled: list[EncodedLog] = []
     for log in logs:
-        encoder, rows = fit.model.encode(encoder, log)
-        if "click" not in rows.columns:
-            raise DataError(fit.model.no_outcome)
-        encoder.refuse_other_units(rows)
-        if waiting and set(rows.columns) != set(waiting[0].columns):
-            fit, waiting, discount = _take_in(fit, waiting, options, discount, valid), [], 1.0
-        report, count = Counter(fit.report) + Counter(log.report), count + 1
-        fit = replace(fit, encoder=encoder, report=dict(report))
-        waiting.append(rows)
+        fit, rows = admit(fit, log)
+        count += 1
+        if rows is not None:
+            if pooled and set(rows.columns) != set(pooled[0].columns):
+                fit, pooled, discount = _updated(fit, pooled, options, discount, valid), [], 1.0
+            pooled.append(rows)
         del log, rows
-        if sum(part.starts[-1] for part in waiting) >= _POOLED_RESULTS:
-            pa.default_memory_pool().release_unused()  # or what reading freed adds to the peak
-            fit, waiting, discount = _take_in(fit, waiting, options, discount, valid), [], 1.0
-            yield fit, count
-    if waiting:
-        yield _take_in(fit, waiting, options, discount, valid), count
+        if sum(chunk.starts[-1] for chunk in pooled) >= _POOLED_RESULTS:
+            pa.default_memory_pool().release_unused()  # or the reader's buffers add to the peak
+            fit, pooled, discount = _updated(fit, pooled, options, discount, valid), [], 1.0
+            yield fit, (yielded := count)
+    if count > yielded:
+        yield _updated(fit, pooled, options, discount, valid) if pooled else fit, count
 
 
-def _take_in(
+def _updated(
     fit: FitState,
-    parts: list[EncodedLog],
+    chunks: list[EncodedLog],
     options: FitOptions,
     discount: float,
     valid: ClickLog | None,
 ) -> FitState:
     if valid is not None:
         options = replace(options, valid=fit.model.encode(fit.encoder, valid)[1])
-    rows = concatenate(parts)
+    rows = concatenate(chunks)
     rng = np.random.default_rng([*options.seed, fit.pages])
     report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
     replay_buffer, learning = _replay_buffer(fit, rows, options, discount), rows
     if replay_buffer is not None and fit.replay_buffer is not None:
         guide, learning, converged = Guide.prior(fit.model.predictors()), replay_buffer, True
         report.subtract(fit.model.usable(fit.replay_buffer)[1])
-    for i, part in enumerate(
-        _looks(rows, fit.pages, rng)
-        if options.passes == 1 and not fit.guide.components
-        else [learning]
-    ):
+    single_pass = options.passes == 1 and not fit.guide.components
+    for i, batch in enumerate(_minibatches(rows, fit.pages, rng) if single_pass else [learning]):
         seeded = replace(options, seed=(*options.seed, fit.pages, i))
-        result = update_sharded(guide, fit.model, part, seeded, discount)
+        result = update_sharded(guide, fit.model, batch, seeded, discount)
         guide, discount, converged = result.guide, 1.0, converged and result.converged
-        elbo += [float(value / part.starts[-1]) for value in result.elbo]
+        elbo += [float(value / batch.starts[-1]) for value in result.elbo]
         for left_out in options.collective.all_gather(result.left_out):
             report.update(left_out)
     return replace(
@@ -96,25 +116,23 @@ def _take_in(
 def _replay_buffer(
     fit: FitState, rows: EncodedLog, options: FitOptions, discount: float
 ) -> EncodedLog | None:
-    """All pages so far, if they are few, and fitting them again would be the same job."""
+    """All pages so far, if they are few and the options let them be fitted again from the prior."""
     plain = fit.model.of_pages and not fit.guide.components
     if not plain or discount < 1 or options.passes == 1:
         return None
     if fit.impressions + rows.starts[-1] > _REPLAY_RESULTS:
         return None
-    if not fit.pages:
-        return EncodedLog.from_global_codes(
-            rows.global_codes()
-        )  # a copy: the user's arrays may change
+    if not fit.pages:  # a copy, since the user's arrays may change
+        return EncodedLog.from_global_codes(rows.global_codes())
     alike = fit.replay_buffer is not None and set(fit.replay_buffer.columns) == set(rows.columns)
     return concatenate([fit.replay_buffer, rows]) if fit.replay_buffer and alike else None
 
 
-def _looks(rows: EncodedLog, seen: int, rng: np.random.Generator) -> Iterator[EncodedLog]:
-    """The pages, shuffled, in parts small enough beside what came before that one step will do."""
+def _minibatches(rows: EncodedLog, seen: int, rng: np.random.Generator) -> Iterator[EncodedLog]:
+    """The pages, shuffled, in batches so small beside the pages seen that one step fits each."""
     order, start = rng.permutation(len(rows)), 0
     while start < len(rows):
-        size = max(_FIRST_LOOK, int((seen + start) * (_LOOK_GROWTH - 1)))
+        size = max(_FIRST_MINIBATCH, int((seen + start) * (_MINIBATCH_GROWTH - 1)))
         yield rows.take(np.sort(order[start : start + size]))
         start += size
 

@@ -13,6 +13,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference import storage
 from bayesclick.inference.guide.predictive import with_usual_rank
+from bayesclick.inference.options import takes_run_options
 from bayesclick.inference.primitives import score
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
@@ -69,17 +70,12 @@ class Model(Program):
         """[..., page, rank]: the sum of `terms`, through the "identity" or the "probit" link."""
         return score(self.predictor(name, terms, link=link), pages)
 
+    @takes_run_options
     def fit(
         self,
         log: Any,
         *,
         method: str | None = None,
-        seed: int = 0,
-        passes: int | None = None,
-        device: str = "cpu",
-        checkpoint: str | os.PathLike[str] | None = None,
-        distributed: bool = False,
-        progress: bool = True,
         chains: int = 2,
         draws: int = 300,
         warmup: int = 50,
@@ -87,6 +83,7 @@ class Model(Program):
         steps: int | None = None,
         batch_size: int | None = None,
         learning_rate: float | None = None,
+        **options: Any,
     ) -> Posterior:
         """Fit the model to a log.
 
@@ -99,17 +96,6 @@ class Model(Program):
             "svi": the library's own fast fit. "pyro": Pyro's `SVI`. "nuts": exact draws, for
             checking on small logs. By default "svi", or "pyro" if the program has its own
             `pyro.sample`, `pyro.param` or `pyro.module`, or if a `guide` is given.
-        passes
-            At most this many passes over each chunk. By default, until it converges. With 1, each
-            page gets one look, which is rougher.
-        device
-            "cpu" or "cuda": where the passes run.
-        checkpoint
-            A file that is rewritten after each chunk. If it exists, the fit resumes from it.
-        distributed
-            Share the work among the processes that `torchrun` started. Give each the same log.
-        progress
-            Show a progress bar on standard error once the work has taken two seconds.
         chains, draws, warmup
             For NUTS: how many chains, and how many draws each keeps and discards. "pyro" keeps
             `chains * draws` independent draws.
@@ -120,8 +106,6 @@ class Model(Program):
             For "pyro": by default 2,000 steps, each on a quarter of the pages, with a learning rate
             that falls from 0.025. A module's weights get 40% of that rate.
         """
-        options: dict[str, Any] = {"seed": seed, "passes": passes, "progress": progress}
-        options |= {"device": device, "checkpoint": checkpoint, "distributed": distributed}
         start, own = FitState.start(self), self.own_sites
         pyro_options = PyroOptions(guide, steps, batch_size, learning_rate)
         if method is None:

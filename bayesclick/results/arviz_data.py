@@ -46,9 +46,7 @@ def to_arviz(
     if log is None:
         predictive, marginals = None, Marginals(fit.guide, fit.guide.pairs_near(keys))
     else:
-        log, pages = inputs.sample(
-            fit.model, log, whole_number("max_results", max_results, 1), seed
-        )
+        log, pages = inputs.sample(fit, log, whole_number("max_results", max_results, 1), seed)
         layout.list_pages(log, pages)
         predictive = _predictive_with(fit, log, keys)
         marginals = predictive.marginals

@@ -89,7 +89,7 @@ def rank(
     if log is None:
         rows, table = _known_pairs(fit, query)
     else:
-        log = inputs.whole(fit.model, log).take(slice(None))  # its table is now in sorted order
+        log = inputs.whole(fit, log).take(slice(None))  # its table is now in sorted order
         pair_features = tuple(name for name in fit.guide.pair_feature_names if name in log.features)
         rows, table = fit.encoder.encode(log, pair_features)[1], log.to_pandas()
     if by == "thompson":
@@ -178,13 +178,13 @@ def expected_clicks(
 ) -> pd.DataFrame:
     """See `Posterior.expected_clicks`."""
     summaries.half_width(level)
-    encoder, proposed = fit.model.encode(fit.encoder, inputs.whole(fit.model, rankings))
+    encoder, proposed = fit.model.encode(fit.encoder, inputs.whole(fit, rankings))
     if logged is None and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} keeps no usual ranks. Give the logged rankings too.")
     if logged is None:
         other = _in_usual_order(fit, proposed)
     else:
-        other = fit.model.encode(encoder, inputs.whole(fit.model, logged))[1]
+        other = fit.model.encode(encoder, inputs.whole(fit, logged))[1]
     both = concatenate([rows.without("click", "satisfied") for rows in (proposed, other)])
     both, kinds = _distinct_pages(both)
     sides = np.split(kinds, [len(proposed)])

@@ -11,6 +11,8 @@ import pandas as pd
 from bayesclick.data.log import ClickLog
 from bayesclick.inference import storage
 from bayesclick.inference.guide.marginals import sampler_diagnostics
+from bayesclick.inference.memory.reading import as_written
+from bayesclick.inference.options import takes_run_options
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.state import FitState
 from bayesclick.inference.train import train
@@ -35,8 +37,9 @@ from bayesclick.results.simulate import simulation
 class Posterior:
     """What a model has learned from a log, with its uncertainty. It never changes.
 
-    Wherever a method takes a log, it takes a `ClickLog`, a DataFrame or a path. Tables have the
-    columns `mean`, `sd`, `lower` and `upper`; the last two bound a central interval of `level`.
+    Wherever a method takes a log, it takes a `ClickLog`, a DataFrame or a path. The last two are
+    read with the options of the logs that were fitted. Tables have the columns `mean`, `sd`,
+    `lower` and `upper`; the last two bound a central interval of `level`.
 
     Examples
     --------
@@ -266,7 +269,7 @@ class Posterior:
         """
         if self.model.of_rows and not any(each.local for each in self.state.guide.predictors):
             return row_ranking.rank(self.state, log, by, top, level, seed)
-        return decisions.rank(self.state, log, query, by, of, top, level, seed)
+        return as_written(decisions.rank(self.state, log, query, by, of, top, level, seed))
 
     def expected_clicks(
         self,
@@ -384,8 +387,8 @@ class Posterior:
             evidence.
         min_impressions
             Leave out the pairs shown less often, whose relevance mostly echoes the old ranker. By
-            default 10, or the median pair's count if that is lower, so at least half of the pairs
-            stay.
+            default 10, or the median pair's count if that is lower, but 2 at least; the default
+            also leaves out pairs shown so far down that no one is likely to have examined them.
         grades
             How many grades there are, 4 by default. Their shares are as `grades : ... : 2 : 1`.
         per_query
@@ -420,6 +423,7 @@ class Posterior:
         per_query: bool = False,
         thresholds: Sequence[float] | None = None,
         level: float = 0.9,
+        include_private: bool = False,
         blank_query: str | None = None,
         skip_unfit: bool = False,
         **options: Any,
@@ -433,6 +437,9 @@ class Posterior:
             ``parquet``. It may be left out for a path that ends in .csv, .parquet or .qrels.
         by, min_impressions, grades, per_query, thresholds, level
             As for `judgments`.
+        include_private
+            Keep the queries that were searched once, or by one identified user. By default they
+            are left out and counted, since they may hold personal details.
         blank_query
             The text to write for the empty query. In a format that needs text, it is otherwise left
             out and counted, or called "all" if the log had no other query.
@@ -451,20 +458,10 @@ class Posterior:
         --------
         >>> post.export("judgments.csv", format="quepid", min_impressions=30, by="lower")
         """
-        return export.export(
-            self.state,
-            path,
-            format,
-            by=by,
-            min_impressions=min_impressions,
-            grades=grades,
-            per_query=per_query,
-            thresholds=thresholds,
-            level=level,
-            blank_query=blank_query,
-            skip_unfit=skip_unfit,
-            **options,
-        )
+        grading: dict[str, Any] = {"by": by, "min_impressions": min_impressions, "level": level}
+        grading |= {"grades": grades, "per_query": per_query, "thresholds": thresholds}
+        options |= {"blank_query": blank_query, "skip_unfit": skip_unfit}
+        return export.export(self.state, path, format, grading, include_private, **options)
 
     def click_weights(self, log: Any, *, clip: float | None = 20.0) -> pd.DataFrame:
         """An inverse-propensity weight for each impression, in input order.
@@ -500,44 +497,23 @@ class Posterior:
         """
         return ranker_data(self.state, features, **grading)
 
+    @takes_run_options
     def update(
-        self,
-        log: Any,
-        *,
-        discount: float = 1.0,
-        valid: Any = None,
-        seed: int = 0,
-        passes: int | None = None,
-        device: str = "cpu",
-        checkpoint: str | os.PathLike[str] | None = None,
-        distributed: bool = False,
-        progress: bool = True,
+        self, log: Any, *, discount: float = 1.0, valid: Any = None, **options: Any
     ) -> "Posterior":
         """A new posterior that has also seen `log`. This one stays as it is.
+
+        Pages that it has seen before are left out and counted. A log that is unlike the earlier
+        ones, as when click tracking has died, is refused.
 
         Parameters
         ----------
         discount
-            What the old evidence is multiplied by, for logs that drift: 1 keeps it all.
+            The weight that the earlier logs keep, for logs that drift: 1 keeps it all.
         valid
             For `CTR`: rows on which to stop early.
-
-        The other options are those of `fit`.
         """
-        return Posterior(
-            train(
-                self.state,
-                log,
-                discount=discount,
-                valid=valid,
-                seed=seed,
-                passes=passes,
-                device=device,
-                checkpoint=checkpoint,
-                distributed=distributed,
-                progress=progress,
-            )
-        )
+        return Posterior(train(self.state, log, discount=discount, valid=valid, **options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `bayesclick.load` reads. A failure leaves an earlier file whole."""

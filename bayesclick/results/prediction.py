@@ -77,7 +77,7 @@ def averaged_distributions(
 
 def intervals(fit: FitState, source: Any, level: float, draws: int, seed: int) -> pd.DataFrame:
     """See `Posterior.predict_interval`."""
-    log, rng = inputs.whole(fit.model, source), np.random.default_rng(whole_number("seed", seed, 0))
+    log, rng = inputs.whole(fit, source), np.random.default_rng(whole_number("seed", seed, 0))
     rows = fit.model.encode(fit.encoder, log)[1].without("satisfied")
     generator, draws = torch.Generator().manual_seed(seed), available(fit.guide, draws)
     table = np.empty((4, len(log.rank)))
@@ -97,7 +97,7 @@ def intervals(fit: FitState, source: Any, level: float, draws: int, seed: int) -
 def predict(fit: FitState, source: Any, conditional: bool, logged: bool) -> np.ndarray:
     """Click probabilities in input order, a chunk at a time."""
     result = np.empty(0)
-    for log in fit.model.chunks(source):
+    for log in fit.chunks(source):
         values, rows = probabilities(fit, log, conditional, logged), log.source_rows
         if not len(result) and log.order is None and rows[-1] == len(rows) - 1:
             result = values

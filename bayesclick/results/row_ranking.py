@@ -31,7 +31,7 @@ def rank(
         page = pd.factorize(table[page_column], use_na_sentinel=False)[0]
     # Every candidate is judged at the top, so that its logged rank gives it no advantage.
     judged = table.assign(**{rank_column: table[rank_column].min()}) if rank_column else table
-    log = inputs.whole(fit.model, judged)
+    log = inputs.whole(fit, judged)
     if len(log.rank) != len(table):
         raise DataError("Give one row for each candidate, without totals or lists of results.")
     if by == "thompson":

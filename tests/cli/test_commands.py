@@ -141,8 +141,18 @@ def test_fit_takes_columns_features_and_settings(frame):
     )
 
 
-def test_update_leaves_its_posterior(log, saved):
+def test_a_day_with_no_clicks_needs_force(frame, saved):
+    frame.assign(click=0, page=frame["page"] + 600).to_csv("dead.csv", index=False)
+    assert "pass --force." in failure("update", saved, "dead.csv")
+    assert "not fit to model" in failure("fit", "dead.csv", "--model", "pbm")
+    assert not list(Path().glob("dead.[br]*"))
+    assert facts("update", saved, "dead.csv", "--force")["pages"] == 1200
+
+
+def test_update_leaves_its_posterior(log, frame, saved):
     before = saved.read_bytes()
+    assert facts("update", saved, log)["report"] == {"repeated pages, left out": 600}
+    frame.assign(page=frame["page"] + 600).to_csv(log := "clicks.csv", index=False)
     assert facts("update", saved, log, "--discount", 0.5)["pages"] == 1200
     expected = bc.load(saved).update(log, discount=0.5).relevance()
     pd.testing.assert_frame_equal(bc.load("clicks.bayesclick").relevance(), expected)

@@ -25,7 +25,7 @@ post = models["dbn"].fit(chunks(), distributed=True, checkpoint=folder / "checkp
 results = {"resumed": post} | {k: m.fit(chunks(), distributed=True) for k, m in models.items()}
 update._LARGE_PAGES = 1000
 results["pbm"] = models["pbm"].fit(chunks(), distributed=True)
-one_query = pd.read_parquet(folder / "0.parquet").query("query == 0")
+one_query = pd.read_parquet(folder / "0.parquet").query("query == 0").eval("page = -1 - page")
 results["lopsided"] = results["pbm"].update(one_query, distributed=True)
 if os.environ["RANK"] == "0":
     for name, post in results.items():

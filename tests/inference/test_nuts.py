@@ -15,7 +15,7 @@ def test_draws_match_quadrature_where_the_gaussian_guide_cannot():
         "attractiveness.pair": 2
     }
     model = bc.Cascade(usual_rank=False, priors=priors)
-    post = model.fit(log, method="nuts", draws=400, warmup=30, chains=1)
+    post = model.fit(log, method="nuts", draws=400, warmup=30, chains=1, force=True)
 
     score = np.linspace(-10, 4, 4001)
     density = np.exp(-(score**2) / 8) * ndtr(-score) ** 30
@@ -45,7 +45,7 @@ def test_the_default_fit_agrees_with_nuts(name, tmp_path):
     pd.testing.assert_frame_equal(loaded.relevance(), exact.relevance())
     np.testing.assert_array_equal(loaded.predict(unseen), exact.predict(unseen))
     assert loaded.to_arviz(unseen).posterior.sizes["chain"] == 2
-    assert not loaded.update(log).sampler_diagnostics
+    assert not loaded.update(unseen).sampler_diagnostics
 
 
 def test_a_large_log_is_refused():

@@ -62,7 +62,9 @@ def test_two_processes_match_one_and_resume_after_a_kill(days, tmp_path):
         assert scores[0] == pytest.approx(scores[1], abs=1e-4)
         sds = [post.relevance().set_index(["query", "doc"])["sd"] for post in (alone, shared[name])]
         assert (sds[0] / sds[1]).median() == pytest.approx(1, abs=0.02)
-    expected = shared["pbm"].update(train[0].query("query == 0")).predict(test)
+    expected = (
+        shared["pbm"].update(train[0].query("query == 0").eval("page = -1 - page")).predict(test)
+    )
     np.testing.assert_allclose(shared["lopsided"].predict(test), expected, atol=0.005)
 
 

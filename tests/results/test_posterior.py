@@ -155,7 +155,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_extreme_logs_give_sound_answers(name, shape, log):
     log = SHAPES[shape](log[:1200])
-    post = getattr(bc, name)().fit(log)
+    post = getattr(bc, name)().fit(log, force=True)
     assert_sound(post, log)
     if shape in ("no clicks", "only clicks"):
         top = post.predict(log)[log["rank"] == 1]
@@ -172,6 +172,6 @@ def test_any_log_can_be_fitted_and_updated(name, pages):
     rows = [(n, query, *result) for n, (query, page) in enumerate(pages) for result in page]
     log = pd.DataFrame(rows, columns=["page", "query", "doc", "rank", "click"])
     log["rank"] = log.groupby("page")["rank"].cumsum()
-    post = getattr(bc, name)().fit(log.query("page == 0")).update(log.query("page > 0"))
+    post = getattr(bc, name)().fit(log.query("page == 0"), force=True).update(log.query("page > 0"))
     assert_sound(post, log)
     assert post.relevance()["clicks"].sum() == (log["click"] > 0).sum()

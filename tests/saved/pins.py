@@ -1,5 +1,9 @@
 """The numbers that are recorded beside each saved posterior."""
 
+from dataclasses import replace
+
+from bayesclick.inference.memory.memory import Memory
+
 ROWS = 12
 DISCOUNT = 0.5
 
@@ -20,4 +24,7 @@ def answers(post, table):
 
 def updated(post, table):
     """A discount makes the update read the stored sites, even where the pages are kept too."""
+    post = replace(
+        post, state=replace(post.state, memory=Memory())
+    )  # or these pages would be repeats
     return post.update(table, discount=DISCOUNT, progress=False)

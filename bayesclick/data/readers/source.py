@@ -15,6 +15,7 @@ from bayesclick.data.columns import arrow_batches, in_memory, is_table
 from bayesclick.data.log import ClickLog
 from bayesclick.data.readers.chunking import chunked, whole
 from bayesclick.data.readers.formats import open_batches
+from bayesclick.data.repeats import without_repeats
 from bayesclick.errors import DataError
 
 CHUNK_ROWS = 5_000_000
@@ -33,7 +34,7 @@ class Scan:
 
     def read(self) -> ClickLog:
         """The whole log, in memory."""
-        return whole(open_batches(self.path, self.format, self.options))
+        return without_repeats(whole(open_batches(self.path, self.format, self.options)))
 
     def chunks(self, rows: int = CHUNK_ROWS) -> Iterator[ClickLog]:
         """Logs of whole pages and about `rows` rows each; the same ones for the same files."""

@@ -1,7 +1,7 @@
 """Getting the pages that a posterior is asked about: as a stream, whole, or as a sample."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,11 +12,22 @@ from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.program.base import Program
 
 
-def clicked(model: Program, source: Any) -> Iterator[ClickLog]:
+class Reader(Protocol):
+    """A model, or a fit of one, which reads logs with the options that it remembers."""
+
+    def chunks(self, source: Any) -> Iterator[ClickLog]: ...
+
+
+class Fitted(Reader, Protocol):
+    @property
+    def model(self) -> Program: ...
+
+
+def clicked(fit: Fitted, source: Any) -> Iterator[ClickLog]:
     """The chunks of `source`, for a job that needs observed outcomes."""
-    for log in model.chunks(source):
-        if log.click is None and "click" not in _first_page(model, log).columns:
-            raise DataError(model.no_outcome)
+    for log in fit.chunks(source):
+        if log.click is None and "click" not in _first_page(fit.model, log).columns:
+            raise DataError(fit.model.no_outcome)
         yield log
 
 
@@ -32,19 +43,19 @@ def _first_page(model: Program, log: ClickLog) -> EncodedLog:
     return model.encode(Encoder(), log.take([0]))[1]
 
 
-def whole(model: Program, source: Any) -> ClickLog:
+def whole(reader: Reader, source: Any) -> ClickLog:
     """All of `source` as one log, in input order."""
-    return joined(list(model.chunks(source)))
+    return joined(list(reader.chunks(source)))
 
 
-def sample(model: Program, source: Any, results: int, seed: int) -> tuple[ClickLog, int]:
+def sample(fit: Fitted, source: Any, results: int, seed: int) -> tuple[ClickLog, int]:
     """Random pages with about `results` results, and how many pages there were.
 
     The choice depends on the log and the seed alone, so every model gets the same pages.
     """
     rng, pages, bar = np.random.default_rng(whole_number("seed", seed, 0)), 0, 1.0
     kept: list[tuple[ClickLog, np.ndarray]] = []
-    for log in clicked(model, source):
+    for log in clicked(fit, source):
         pages += len(log)
         kept.append((log, rng.random(len(log))))
         lots = np.concatenate([lot for _, lot in kept])

@@ -106,11 +106,11 @@ def _readings(
 ) -> Iterator[tuple[ClickLog, Sequence[ClickLog]]]:
     """Each chunk, and what each posterior is to read for it."""
     if not reader.model.of_rows or _has_pairs(reader):
-        return ((x, [x] * len(posteriors)) for x in inputs.clicked(reader.model, source))
+        return ((x, [x] * len(posteriors)) for x in inputs.clicked(reader.state, source))
     # CTR models alone: each keeps only its own fields, so each reads the source.
     count = len(posteriors)
     sources = tee(source, count) if isinstance(source, Iterator) else [source] * count
-    each = map(inputs.clicked, (post.model for post in posteriors.values()), sources)
+    each = map(inputs.clicked, (post.state for post in posteriors.values()), sources)
     return ((copies[0], copies) for copies in zip(*each, strict=True))
 
 

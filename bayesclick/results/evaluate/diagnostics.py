@@ -27,7 +27,7 @@ def check(
     """See `Posterior.check`."""
     draws = available(fit.guide, draws)
     summaries.half_width(level)
-    log, _ = inputs.sample(fit.model, log, whole_number("max_results", max_results, 1), seed)
+    log, _ = inputs.sample(fit, log, whole_number("max_results", max_results, 1), seed)
     inputs.refuse_rates(fit.model, log, "check")
     predictive = predictive_of(fit, log, logged=True)
     clicks = np.empty((1 + draws, len(log.rank)), bool)
@@ -75,7 +75,7 @@ def calibration(
     """See `Posterior.calibration`."""
     tail, bins = ndtr(-summaries.half_width(level)), whole_number("bins", bins, 1)
     fine = np.zeros((3, _FINE_BINS))
-    for chunk in inputs.clicked(fit.model, log):
+    for chunk in inputs.clicked(fit, log):
         inputs.refuse_rates(fit.model, chunk, "calibration")
         predicted = probabilities(fit, chunk, conditional)
         odds = logit(predicted.clip(FLOOR, 1 - FLOOR)) / -np.log(FLOOR / 2)
@@ -99,7 +99,7 @@ def calibration(
 def perplexity_by_rank(fit: FitState, log: Any, conditional: bool) -> pd.Series:
     """See `Posterior.perplexity_by_rank`."""
     accumulator = MetricAccumulator()
-    for chunk in inputs.clicked(fit.model, log):
+    for chunk in inputs.clicked(fit, log):
         inputs.refuse_rates(fit.model, chunk, "Perplexity")
         accumulator.add(chunk, probabilities(fit, chunk, conditional))
     return accumulator.perplexity_by_rank()

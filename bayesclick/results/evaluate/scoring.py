@@ -19,7 +19,7 @@ def score(fit: FitState, source: Any) -> pd.Series:
         {"": MetricAccumulator(), "base_": MetricAccumulator()},
         pd.Series(dtype=float),
     )
-    for log in fit.model.chunks(source):
+    for log in fit.chunks(source):
         predictive = predictive_of(fit, log, logged=True)
         if "click" not in predictive.rows.columns:
             raise DataError(fit.model.no_outcome)

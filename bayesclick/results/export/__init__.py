@@ -3,12 +3,13 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayesclick.data.columns import listed
 from bayesclick.data.readers.paths import suffix_of
@@ -17,6 +18,7 @@ from bayesclick.inference.state import FitState
 from bayesclick.results.export import engines, lines, tables
 from bayesclick.results.export.judgments import judgments
 from bayesclick.results.export.listing import Listing
+from bayesclick.results.export.privacy import private_queries, without_private
 
 
 def _csv(listing: Listing) -> None:
@@ -81,36 +83,37 @@ class Exported:
 def export(
     fit: FitState,
     path: str | os.PathLike[str],
-    format: str | None = None,
+    format: str | None,
+    grading: dict[str, Any],
+    include_private: bool,
+    **options: Any,
+) -> Exported:
+    """See `Posterior.export`. `grading` holds the options of `judgments`."""
+    format = format_of(path, format)
+    table = judgments(fit, **grading)
+    if not include_private:
+        table = without_private(table, private_queries(fit))
+    return write_judgments(table, path, format, by=grading["by"], **options)
+
+
+def write_judgments(
+    table: pd.DataFrame,
+    path: str | os.PathLike[str],
+    format: str,
     *,
     by: str = "mean",
-    min_impressions: int | None = None,
-    grades: int | None = None,
-    per_query: bool = False,
-    thresholds: Sequence[float] | None = None,
-    level: float = 0.9,
     blank_query: str | None = None,
     skip_unfit: bool = False,
     **options: Any,
 ) -> Exported:
-    """See `Posterior.export`."""
-    format = format_of(path, format)
+    """Write a table that `judgments` made, graded `by` one of its columns."""
     _check_options(options, format)
-    table = judgments(
-        fit,
-        by=by,
-        min_impressions=min_impressions,
-        grades=grades,
-        per_query=per_query,
-        thresholds=thresholds,
-        level=level,
-    )
     listing = Listing(table, Path(path), format, by, skip_unfit)
     if blank_query is not None:
         listing.name_blank_query(blank_query)
     _WRITERS[format](listing, **options)
     for caution in listing.cautions:
-        warnings.warn(caution, stacklevel=3)
+        warnings.warn(caution, stacklevel=4)
     return Exported(
         [str(file) for file in listing.files],
         format,

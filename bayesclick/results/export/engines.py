@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,8 +20,11 @@ from bayesclick.results.export.listing import (
 )
 
 QUERY_MARK = "{{query}}"
+WORKBENCH_LIMIT = 10_000  # queries plus pairs: each is a nested object of one stored document
 _LONGEST_NAME = 50
 _NOT_IN_A_NAME = r'["\\<>]'
+_NOT_IN_AN_INDEX = r'[\\/*?"<>|,#\s]|^[-_+]'
+_NOT_IN_A_RATED_SEARCH = ("aggs", "aggregations", "highlight", "suggest", "explain", "profile")
 
 
 def elasticsearch(
@@ -32,10 +36,15 @@ def elasticsearch(
     """The body of `POST /index/_rank_eval`."""
     search = _search(fields, request).split(QUERY_MARK)
     if not index:
-        index = _stem(listing).lower()
+        index = re.sub(_NOT_IN_AN_INDEX, "", _stem(listing).lower()) or "judgments"
         listing.cautions.append(
             f"Ratings count only for hits from their own index, and these name {index!r}, after "
             "the file. If yours is another, name it with index=."
+        )
+    if index != index.lower() or re.search(_NOT_IN_AN_INDEX, index):
+        raise DataError(
+            f"No index can be called {index!r}, so no hit would get its rating. Give index= the "
+            "name of one real index: lower case, and neither a pattern nor a list."
         )
     listing.need_query_text()
     listing.refuse("doc", listing.matches("doc", "^$"), "is empty")
@@ -60,6 +69,8 @@ def _search(fields: str | Sequence[str], request: Mapping[str, Any] | None) -> s
         raise DataError("request= is the whole search. Leave out fields=.")
     if not isinstance(request, Mapping) or QUERY_MARK not in json.dumps(dict(request)):
         raise DataError(f'request= must be a search body with "{QUERY_MARK}" in place of the text.')
+    if refused := [key for key in _NOT_IN_A_RATED_SEARCH if request.get(key)]:
+        raise DataError(f"_rank_eval takes no search with {refused[0]!r}. Remove it from request=.")
     return json.dumps(dict(request))
 
 
@@ -73,12 +84,33 @@ def opensearch(listing: Listing, name: str | None = None, decimals: bool = False
         )
     listing.need_query_text()
     listing.refuse("doc", listing.matches("doc", "^$"), "is empty")
+    _fit_workbench(listing)
 
     doc, queries = _escaped(listing.text("doc")), _escaped(listing.per_query("query"))
     ratings = joined('{"docId": "', doc, '", "rating": "', listing.ratings(decimals), '"}')
     entries = joined('{"query": "', queries, '", "ratings": [', _by_query(listing, ratings), "]}")
     about = {"name": name, "description": "From clicks, by bayesclick", "type": "IMPORT_JUDGMENT"}
     _write(listing, about, "judgmentRatings", entries)
+
+
+def _fit_workbench(listing: Listing) -> None:
+    """Keep the most shown queries that fit, whole. Only a query too large by itself is cut."""
+    starts, shown = listing.starts, listing.table["impressions"].to_numpy()
+    sizes = np.diff(starts)
+    if len(shown) + len(sizes) <= WORKBENCH_LIMIT:
+        return
+    order, fits = np.argsort(-np.add.reduceat(shown, starts[:-1]), kind="stable"), sizes < 0
+    fits[order] = (sizes[order] + 1).cumsum() <= WORKBENCH_LIMIT
+    kept = fits.repeat(sizes)
+    if not fits.any():
+        rows = np.arange(*starts[order[0] : order[0] + 2])
+        kept[rows[np.argsort(-shown[rows], kind="stable")[: WORKBENCH_LIMIT - 1]]] = True
+    listing.leave_out(pa.array(~kept), "pairs beyond the Workbench's limit, left out")
+    listing.cautions.append(
+        f"The Workbench takes {WORKBENCH_LIMIT:,} queries and pairs in one list, so the "
+        f"{np.count_nonzero(~kept):,} pairs of the least shown queries were left out. To fit more "
+        "queries, raise min_impressions=."
+    )
 
 
 def _stem(listing: Listing) -> str:

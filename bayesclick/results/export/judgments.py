@@ -1,29 +1,43 @@
 """Integer grades from a posterior's relevance."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayesclick.errors import DataError
 from bayesclick.inference.state import FitState
-from bayesclick.results.estimates import relevance_table
+from bayesclick.results.estimates import propensity_table, relevance_table
+from bayesclick.results.evaluate.labels import keys_of
 
-USUAL_EVIDENCE = 10
+USUAL_IMPRESSIONS = 10
+_FEWEST = 2  # after one impression, a pair's relevance is nearly all prior
 MOST_GRADES = 31  # LightGBM's gains end at grade 30
 
 
 def judgments(
-    fit: FitState,
+    fit: FitState, *, min_impressions: int | None = None, level: float = 0.9, **scale: Any
+) -> pd.DataFrame:
+    """See `Posterior.judgments`."""
+    table = relevance_table(fit, level)
+    if "clicks" not in table:
+        raise DataError("Judgments need counts of clicks and impressions. Use relevance() instead.")
+    unread = _unread(fit, table) if min_impressions is None and fit.model.of_pages else None
+    return graded(table, unread, min_impressions=min_impressions, **scale)
+
+
+def graded(
+    table: pd.DataFrame,
+    unread: np.ndarray | None = None,
     *,
     by: str = "mean",
     min_impressions: int | None = None,
     grades: int | None = None,
     per_query: bool = False,
     thresholds: Sequence[float] | None = None,
-    level: float = 0.9,
 ) -> pd.DataFrame:
-    """See `Posterior.judgments`."""
+    """A table of relevance with grades, without its thin pairs and those marked `unread`."""
     if by not in ("mean", "lower"):
         raise DataError(f"by= must be 'mean' or 'lower', not {by!r}.")
     if thresholds is not None and (grades is not None or per_query):
@@ -31,13 +45,10 @@ def judgments(
     shares = _shares_below(4 if grades is None else grades)
     cuts = None if thresholds is None else _checked(thresholds)
 
-    table = relevance_table(fit, level)
-    if "clicks" not in table:
-        raise DataError("Judgments need counts of clicks and impressions. Use relevance() instead.")
     if cuts is None and not table["clicks"].any():
         raise DataError("The log had no clicks, so there is nothing to grade by. Check click=.")
-    table["qid"] = pd.factorize(table["query"], use_na_sentinel=False)[0] + 1
-    table, report = _with_evidence(table, min_impressions)
+    table = table.assign(qid=pd.factorize(table["query"], use_na_sentinel=False)[0] + 1)
+    table, report = _with_enough_data(table, min_impressions, unread)
 
     values = table[by].to_numpy()
     if per_query:
@@ -52,19 +63,45 @@ def judgments(
     return table
 
 
-def _with_evidence(table: pd.DataFrame, least: int | None) -> tuple[pd.DataFrame, dict[str, int]]:
+def _unread(fit: FitState, table: pd.DataFrame) -> np.ndarray:
+    """The pairs with no click that, at their usual ranks, were probably never even examined."""
+    by_rank = propensity_table(fit).groupby("rank")["mean"].mean()
+    shown = table["impressions"].to_numpy()
+    unread = (table["clicks"] == 0).to_numpy() & (shown >= _FEWEST) & (shown * by_rank.min() < 1)
+    if unread.any():
+        pairs, keys = fit.guide.all_pairs(), keys_of(table[unread], fit.encoder)[1]
+        impressions, _, log_ranks = pairs.counts[:3, np.searchsorted(pairs.keys, keys)]
+        examined = np.interp(log_ranks / impressions, np.log(by_rank.index), by_rank)
+        unread[unread] = impressions * examined < 1
+    return unread
+
+
+def _with_enough_data(
+    table: pd.DataFrame, least: int | None, unread: np.ndarray | None
+) -> tuple[pd.DataFrame, dict[str, int]]:
+    shown = table["impressions"]
     if least is None:
-        least = min(USUAL_EVIDENCE, int(table["impressions"].quantile(0.5, "lower")))
-    enough = table["impressions"].to_numpy() >= least
-    if enough.all():
-        return table, {}
+        least = int(np.clip(shown.quantile(0.5, "lower"), _FEWEST, USUAL_IMPRESSIONS))
+    enough = shown.to_numpy() >= least
     if not enough.any():
         raise DataError(
-            f"No pair has {least:,} impressions; the most is {table['impressions'].max():,}. "
-            "Lower min_impressions=."
+            f"No pair has {least:,} impressions; the most is {shown.max():,}. The relevance of a "
+            "pair that is seldom shown is nearly all prior. To grade such pairs anyway, lower "
+            "min_impressions=."
         )
-    reason = f"pairs with fewer than {least:,} impressions, left out (see min_impressions=)"
-    return table[enough].reset_index(drop=True), {reason: int((~enough).sum())}
+    unread = enough & (False if unread is None else unread)
+    if not (kept := enough & ~unread).any():
+        raise DataError(
+            "No pair was examined often enough to grade: their relevance is nearly all prior. To "
+            "grade them anyway, pass min_impressions=1."
+        )
+    left_out = {f"with fewer than {least:,} impressions": ~enough, "likely never examined": unread}
+    report = {
+        f"pairs {reason}, left out (see min_impressions=)": int(marks.sum())
+        for reason, marks in left_out.items()
+        if marks.any()
+    }
+    return table[kept].reset_index(drop=True) if report else table, report
 
 
 def _shares_below(grades: int) -> np.ndarray:

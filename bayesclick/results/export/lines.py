@@ -17,6 +17,8 @@ from bayesclick.results.export.listing import (
 )
 
 _QUEPID_LONGEST = {"query": 2048, "doc": 500}
+# Quepid keeps document ids in a MySQL column of type latin1, which is Windows-1252.
+_NOT_LATIN_1 = rf"[^\x00-\xff{bytes(range(0x80, 0xA0)).decode('cp1252', 'ignore')}]"
 _NOT_ONE_WORD = f"^$|{SPACE}"
 
 
@@ -28,6 +30,7 @@ def quepid(listing: Listing, decimals: bool = False) -> None:
         listing.refuse(name, listing.matches(name, f"^{SPACE}*$"), "is blank")
         too_long = pc.greater(pc.utf8_length(listing.text(name)), longest)
         listing.refuse(name, too_long, f"is longer than {longest:,} characters")
+    listing.refuse("doc", listing.matches("doc", _NOT_LATIN_1), "has a letter outside Latin-1")
     # Quepid trims both. A trimmed query still finds the same results; a trimmed id finds nothing.
     listing.refuse("doc", listing.matches("doc", r"^\s|\s$"), "starts or ends with a space")
     listing.refuse("query", _merged_by_trimming(listing), "differs from another by outer spaces")

@@ -15,7 +15,7 @@ from bayesclick.errors import DataError
 from bayesclick.files import replacing
 
 TEXT = pa.large_string()
-# What some reader splits on: Python's `split` and `splitlines` are the widest.
+# Every character that a consumer may split on. Python's `split` and `splitlines` take the most.
 SPACE = r"[\p{Z}\x00-\x20\x{85}]"
 LINE_BREAK = r"[\x00\n\x0b\x0c\r\x1c-\x1e\x{85}\x{2028}\x{2029}]"
 
@@ -73,9 +73,10 @@ class Listing:
                 f"{shown(self.text(name).filter(unfit)[0])} ({unfit.true_count:,} pairs). "
                 "Leave those out with skip_unfit=True, or use format='parquet'."
             )
-        self._leave_out(unfit, f"pairs with a {name} that {reason}, left out")
+        self.leave_out(unfit, f"pairs with a {name} that {reason}, left out")
 
-    def _leave_out(self, rows: pa.Array, reason: str) -> None:
+    def leave_out(self, rows: pa.Array, reason: str) -> None:
+        """Drop and count the marked rows."""
         self.table, self.report[reason] = self.table.filter(pc.invert(rows)), rows.true_count
         if not len(self.table):
             raise DataError(f"Nothing is left to write: {rows.true_count:,} {reason}.")
@@ -92,12 +93,12 @@ class Listing:
         self.report[f"pairs with no query, written under {name!r}"] = blank.true_count
 
     def need_query_text(self) -> None:
-        """The empty query is the want of one: a log with no queries, or pages that lost theirs."""
+        """Name the empty query if the log has no other, and otherwise leave it out."""
         blank = pc.equal(self.text("query"), "")
         if not blank.false_count:
             self.name_blank_query("all")
         elif blank.true_count:
-            self._leave_out(blank, "pairs with no query text, left out")
+            self.leave_out(blank, "pairs with no query text, left out")
             self.cautions.append(
                 f"{blank.true_count:,} pairs have no query text, which {self.format} needs, and "
                 "were left out. To keep them, give blank_query= a text."

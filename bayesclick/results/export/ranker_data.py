@@ -1,5 +1,6 @@
 """What a learning-to-rank library trains on: weights for raw clicks, or grades in groups."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from bayesclick.data.columns import find, listed, to_arrow
+from bayesclick.data.columns import decoded, find, is_text, listed, to_arrow
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.ids import comparable, encode
 from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import batches
-from bayesclick.data.readers.source import chunks
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
 from bayesclick.inference.program.replay import click_distribution
@@ -22,6 +22,7 @@ from bayesclick.results.export.judgments import judgments
 from bayesclick.results.prediction import BATCH_RESULTS, predictive_of
 
 LARGEST_GROUP = 10_000  # LightGBM refuses a query with more rows
+_NOT_IN_A_NAME = r'[\s",:\[\]{}]'  # LightGBM refuses these, or rewrites them
 
 
 def click_weights(fit: FitState, log: Any, *, clip: float | None) -> pd.DataFrame:
@@ -31,7 +32,7 @@ def click_weights(fit: FitState, log: Any, *, clip: float | None) -> pd.DataFram
     if clip is not None and not clip >= 1:
         raise DataError(f"clip= is the largest weight, so it must be 1 or more, not {clip}.")
     parts = []
-    for chunk in chunks(log):
+    for chunk in fit.chunks(log):
         table = chunk.to_pandas().filter(["page", "query", "doc", "rank", "click"])
         propensity = np.empty(len(table))
         propensity[slice(None) if chunk.order is None else chunk.order] = _propensities(fit, chunk)
@@ -45,11 +46,11 @@ def click_weights(fit: FitState, log: Any, *, clip: float | None) -> pd.DataFram
 def _propensities(fit: FitState, log: ClickLog) -> np.ndarray:
     predictive = predictive_of(fit, log, logged=True)
 
-    def click_chances(rows: EncodedLog) -> np.ndarray:
-        chances = np.empty(len(log.rank))
+    def click_probabilities(rows: EncodedLog) -> np.ndarray:
+        probabilities = np.empty(len(log.rank))
         for pages in batches(rows, BATCH_RESULTS, torch.float64):
-            pages.unpad(click_distribution(fit.model, pages, predictive.means).mean, chances)
-        return chances
+            pages.unpad(click_distribution(fit.model, pages, predictive.means).mean, probabilities)
+        return probabilities
 
     rows = predictive.rows.without("click")
     each_at_top = replace(
@@ -57,7 +58,7 @@ def _propensities(fit: FitState, log: ClickLog) -> np.ndarray:
         starts=np.arange(len(log.rank) + 1),
         reach=rows.deepest,
     )
-    return click_chances(rows) / click_chances(each_at_top)
+    return click_probabilities(rows) / click_probabilities(each_at_top)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +68,7 @@ class RankerData:
     Attributes
     ----------
     features
-        The user's columns, without `query` and `doc`.
+        The user's columns, without `query` and `doc`. Text is categories, and times are seconds.
     label
         Each row's grade.
     group
@@ -100,7 +101,7 @@ def ranker_data(fit: FitState, features: pd.DataFrame | None = None, **grading: 
     if features is None:
         features = pd.DataFrame(index=pairs.index)
     else:
-        features, source = _matched(features, pairs)
+        features, source = _matched(features, pairs, fit.encoder.vocabularies["query"].folded)
         unused = len(features) - len(np.unique(source[source >= 0]))
         report["rows of features with no judgment, left out"] = unused
         report["pairs with no features, left out"] = int((source < 0).sum())
@@ -122,6 +123,7 @@ def ranker_data(fit: FitState, features: pd.DataFrame | None = None, **grading: 
     report[f"queries of over {LARGEST_GROUP:,} pairs, split into groups at random"] = int(
         (sizes > LARGEST_GROUP).sum()
     )
+    features = _for_lightgbm(features, report)
     return RankerData(
         features.take(source[order]).reset_index(drop=True),
         pairs["grade"].to_numpy(),
@@ -131,7 +133,9 @@ def ranker_data(fit: FitState, features: pd.DataFrame | None = None, **grading: 
     )
 
 
-def _matched(features: pd.DataFrame, pairs: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+def _matched(
+    features: pd.DataFrame, pairs: pd.DataFrame, folded: bool
+) -> tuple[pd.DataFrame, np.ndarray]:
     """The features without their ids, and each pair's row among them, or -1."""
     if not isinstance(features, pd.DataFrame):
         raise DataError(f"features must be a DataFrame, not {type(features).__name__}.")
@@ -143,7 +147,8 @@ def _matched(features: pd.DataFrame, pairs: pd.DataFrame) -> tuple[pd.DataFrame,
 
     ours, theirs = np.zeros(len(pairs), np.int64), np.zeros(len(features), np.int64)
     for role, name in keys.items():
-        known, our_codes = _numbered(Vocabulary(), to_arrow(pairs[role]), role)
+        known = Vocabulary.empty(folded=folded and role == "query")
+        known, our_codes = _numbered(known, to_arrow(pairs[role]), role)
         known, their_codes = _numbered(known, to_arrow(features[name]), name)
         ours, theirs = ours * len(known) + our_codes, theirs * len(known) + their_codes
     index = pd.Index(theirs)
@@ -155,6 +160,40 @@ def _matched(features: pd.DataFrame, pairs: pd.DataFrame) -> tuple[pd.DataFrame,
         example = pairs[list(keys)].head(1).to_dict("records")[0]
         raise DataError(f"No judged pair has features. Use the log's ids, such as {example}.")
     return features.drop(columns=list(keys.values())), source
+
+
+def _for_lightgbm(features: pd.DataFrame, report: dict[str, int]) -> pd.DataFrame:
+    """The features with names and types that LightGBM takes: numbers, and pandas categories."""
+    columns: dict[str, pd.Series] = {}
+    for given, column in features.items():
+        name = re.sub(_NOT_IN_A_NAME, "_", str(given)) or "_"
+        while name in columns:
+            name += "_"
+        if name != str(given):
+            report[f"column renamed for LightGBM: {str(given)!r} is {name!r}"] = 1
+        columns[name] = _number_or_category(column, str(given))
+    return pd.DataFrame(columns, features.index)
+
+
+def _number_or_category(column: pd.Series, name: str) -> pd.Series:
+    if isinstance(column.dtype, pd.CategoricalDtype) or (
+        isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"
+    ):
+        return column
+    values = decoded(to_arrow(column))
+    if pa.types.is_nested(values.type):
+        raise DataError(f"The feature {name!r} holds lists. Give LightGBM a column for each value.")
+    if pa.types.is_date(values.type) or pa.types.is_timestamp(values.type):
+        times = pd.to_datetime(values.to_pandas(), utc=True)
+        return (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().set_axis(column.index)
+    if pa.types.is_duration(values.type):
+        return values.to_pandas().dt.total_seconds().set_axis(column.index)
+    try:
+        numbers = None if is_text(values) else values.cast(pa.float64(), safe=False)
+    except pa.ArrowException:
+        numbers = None
+    typed = values.to_pandas().astype("category") if numbers is None else numbers.to_pandas()
+    return typed.set_axis(column.index)
 
 
 def _numbered(known: Vocabulary, column: pa.Array, name: str) -> tuple[Vocabulary, np.ndarray]:

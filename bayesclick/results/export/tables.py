@@ -13,14 +13,12 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from bayesclick.data.columns import is_text
+from bayesclick.data.parsing.spelling import is_formula
 from bayesclick.data.readers.paths import suffix_of
 from bayesclick.errors import DataError
 from bayesclick.files import replacing
 from bayesclick.results.export.listing import TEXT, joined, writing
 
-# Text that already has the apostrophe gets another, so that no two ids become one.
-_FORMULA = r"^'*(\s*[=+\-@＝＋－＠]|[\t\r])"  # noqa: RUF001
-_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 ESCAPED = "cells that a spreadsheet would run as a formula, written after an apostrophe"
 
 
@@ -91,10 +89,9 @@ def _inert(column: pa.Array | pa.ChunkedArray, report: Counter[str]) -> pa.Array
         column = pa.array([None if x is None else str(x) for x in column.to_pylist()], TEXT)
     if not is_text(column):
         return column
-    risky = pc.match_substring_regex(column, _FORMULA)
+    risky = is_formula(column)
     if not pc.any(risky).as_py():
         return column
-    risky = pc.and_not(risky, pc.match_substring_regex(column, _NUMBER))
     report[ESCAPED] += pc.sum(risky).as_py()
     column = column.cast(TEXT)
     return pc.if_else(risky, joined("'", column), column)

@@ -26,7 +26,7 @@ _SATISFACTION = "satisfaction"
 def simulate(fit: FitState, rankings: Any, seed: int, joint: bool, hidden: bool) -> ClickLog:
     """See `Posterior.simulate`."""
     rng = np.random.default_rng(whole_number("seed", seed, 0))
-    rankings = inputs.whole(fit.model, rankings)
+    rankings = inputs.whole(fit, rankings)
     inputs.refuse_rates(fit.model, rankings, "simulate")
     if hidden and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")

@@ -3,7 +3,6 @@ import gzip
 import json
 import re
 import warnings
-from types import SimpleNamespace
 
 import ir_measures
 import numpy as np
@@ -13,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayesclick as bc
-from bayesclick.results.export import FORMATS, export
+from bayesclick.results.export import FORMATS, format_of, write_judgments
+from bayesclick.results.export.judgments import graded
 from bayesclick.results.export.tables import write_table
 
 MACHINE_FORMATS = [name for name in FORMATS if name != "csv"]
@@ -22,8 +22,12 @@ NEEDED = {"elasticsearch": {"index": "shop"}}
 
 def believing(queries, docs):
     table = pd.DataFrame([(q, d) for q in queries for d in docs], columns=["query", "doc"])
-    table = table.assign(mean=np.linspace(0.9, 0.1, len(table)), impressions=20, clicks=1)
-    return SimpleNamespace(relevance=lambda level: table.copy())
+    return table.assign(mean=np.linspace(0.9, 0.1, len(table)), impressions=20, clicks=1)
+
+
+def export(relevance, path, format=None, per_query=False, **options):
+    table = graded(relevance, per_query=per_query)
+    return write_judgments(table, path, format_of(path, format), **options)
 
 
 def read_back(path, format):
@@ -109,6 +113,7 @@ def test_any_id_is_carried_refused_or_counted(tmp_path_factory, queries, docs, f
         ("quepid", ["ok", "x" * 2049], "d", "longer than 2,048"),
         ("quepid", ["tv", "tv "], "d", "outer spaces"),
         ("quepid", ["q"], " d", "starts or ends"),
+        ("quepid", ["чай"], "чай-1", "outside Latin-1"),
         ("opensearch", ["q"], "", "is empty"),
     ],
 )
@@ -193,6 +198,24 @@ def test_opensearch_body_has_only_strings_and_a_short_name(tmp_path):
     assert body["judgmentRatings"] == [{"query": "5", "ratings": [{"docId": "7", "rating": "0.9"}]}]
 
 
+def test_quepid_takes_the_ids_that_its_database_does(tmp_path):
+    assert export(believing(["q"], ["café-€5", "œuf"]), tmp_path / "out", "quepid").pairs == 2
+
+
+@pytest.mark.parametrize(
+    ("queries", "docs", "kept"), [(1000, 10, (909, 9090)), (1, 12_000, (1, 9999))]
+)
+def test_the_workbench_gets_the_most_shown_that_fit(tmp_path, queries, docs, kept):
+    table = believing(range(queries), range(docs))
+    table["impressions"] += table.index
+    with pytest.warns(UserWarning, match="10,000"):
+        written = export(table, tmp_path / "out", "opensearch")
+    assert (written.queries, written.pairs) == kept
+    assert written.pairs + sum(written.report.values()) == len(table)
+    last = table[["query", "doc"]].astype(str).tail(kept[1]).itertuples(index=False, name=None)
+    assert [row[:2] for row in read_back(tmp_path / "out", "opensearch")] == list(last)
+
+
 def test_csv_text_stays_text_in_a_spreadsheet(tmp_path):
     queries = ["=1+1", "+44", "@a", "-a", " =b", "\tc", "'=1+1", "-5", "it's", "a=b"]
     written = export(believing(queries, ["d"]), tmp_path / "out.csv")
@@ -226,6 +249,9 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch, format):
         ("out", "trec", {"index": "x"}, "does not apply to trec"),
         ("out", "opensearch", {"name": "<b>"}, "name="),
         ("out", "elasticsearch", {"request": {"query": {}}}, "in place of the text"),
+        ("out", "elasticsearch", {"request": {"query": "{{query}}", "aggs": {"a": 1}}}, "'aggs'"),
+        ("out", "elasticsearch", {"index": "products-*"}, "one real index"),
+        ("out", "elasticsearch", {"index": "Products"}, "one real index"),
         ("out.csv.xz", "csv", {}, "To compress"),
         ("nowhere/out", "csv", {}, "does not exist"),
     ],

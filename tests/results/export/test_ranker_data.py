@@ -1,3 +1,4 @@
+from decimal import Decimal
 from types import SimpleNamespace
 
 import lightgbm
@@ -6,7 +7,6 @@ import pandas as pd
 import pytest
 
 import bayesclick as bc
-from bayesclick.results.export.ranker_data import ranker_data
 
 QUERIES, DOCS, PAGES = 150, 8, 15_000
 EXAMINATION = 1 / np.arange(1, DOCS + 1)
@@ -69,9 +69,34 @@ def test_features_of_documents_serve_every_query(world):
 
 
 def test_a_huge_query_is_split_into_groups_that_lightgbm_takes():
-    table = pd.DataFrame({"query": "", "doc": range(20_002), "impressions": 20, "clicks": 1})
-    post = SimpleNamespace(relevance=lambda level: table.assign(mean=table["doc"] / 1e5))
-    assert ranker_data(post).group.tolist() == [6667, 6667, 6668]
+    rows = np.arange(20_002)
+    post = bc.PBM().fit(pd.DataFrame({"page": rows // 2, "doc": rows, "click": rows % 3 == 0}))
+    assert post.ranker_data(min_impressions=1).group.tolist() == [6667, 6667, 6668]
+
+
+def test_lightgbm_takes_the_columns_of_a_real_catalogue(world):
+    days = pd.to_timedelta(range(DOCS), "D")
+    features = pd.DataFrame(
+        {
+            "doc": range(DOCS),
+            "brand": list("aabbccd") + [None],  # noqa: RUF005
+            "price, in [$]": [Decimal("1.5") * doc for doc in range(DOCS)],
+            "in stock": pd.array([True, None] * 4, "boolean"),
+            "in_stock": pd.array([1, None] * 4, "Int64"),
+            "added": pd.Timestamp(0, tz="UTC") + days,
+            "age": days,
+            7: 0.5,
+        }
+    )
+    data = world.post.ranker_data(features)
+    rows = lightgbm.Dataset(data.features, data.label, group=data.group)
+    ranker = lightgbm.train({"objective": "lambdarank", "num_threads": 1, "verbose": -1}, rows, 2)
+    assert ranker.feature_name() == list(data.features) and data.features.shape[1] == 7
+    np.testing.assert_allclose(data.features["price__in__$_"], 1.5 * data.pairs["doc"])
+    np.testing.assert_allclose(data.features["added"], 86_400 * data.pairs["doc"])
+    assert sum("renamed" in reason for reason in data.report) == 3
+    with pytest.raises(bc.DataError, match="'tags' holds lists"):
+        world.post.ranker_data(features.assign(tags=[["a"]] * DOCS))
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,13 @@ class Tables(Batches):
                     yield table
             self.reading.report["files with no rows"] += not rows
 
+    def column_names(self) -> list[str]:
+        """The columns of the first file that has rows, whatever roles they play."""
+        for name, file in self.reading.files.items():
+            for table in self.reader_for(file)(file, self.reading, list):
+                return [*_flattened(columns_of(table.drop_columns(ORIGIN))), *_partitions(name)]
+        return []
+
     def wanted_roles(self, names: list[str]) -> Roles:
         """The roles to look for among these columns."""
         return self.reading.roles

@@ -1,0 +1,1 @@
+"""What a posterior remembers of its logs, apart from what it learned from them."""
