@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-servers test-lowest lint
 
 demo: .venv/ready
 	$(BIN)/bayesclick demo
 
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+test-servers: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/servers
+
+test-lowest:
+	.ci/lowest
 
 lint: .venv/ready
 	$(BIN)/ruff check .
