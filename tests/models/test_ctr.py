@@ -130,16 +130,16 @@ def test_downsampled_negatives_are_corrected():
 
 def test_an_unseen_value_gets_about_the_mean_logit_of_the_known_ones(post):
     rows = pd.DataFrame({"user": [*range(20), 99, 98], "item": "i3", "price": 9.0})
-    chances = post.predict(rows)
-    logits = np.log(chances / (1 - chances))
+    probabilities = post.predict(rows)
+    logits = np.log(probabilities / (1 - probabilities))
     np.testing.assert_allclose(logits[20:], logits[:20].mean(), atol=0.15)
     assert logits[20] == pytest.approx(logits[21])
 
 
 def test_the_rows_that_stop_the_training_are_learned_too():
-    rows = TRAIN[:2000].assign(user=np.arange(2000))
-    post = fit(small(epochs=1), rows[:1000]).update(rows[1000:], progress=False)
-    assert post.state.guide.components["logit.backbone"].main.site.diagonal[1:2001].all()
+    rows = TRAIN.assign(visit=np.arange(len(TRAIN)))
+    post = fit(small(epochs=2, fields=["user", "item", "visit"]), rows)
+    assert network(post).sizes == (20, 20, len(TRAIN))
 
 
 def test_a_missing_number_is_a_value_of_its_own():
@@ -203,10 +203,22 @@ def test_a_tiny_update_does_no_harm(post, count):
 
 
 def test_an_update_about_one_new_user_learns_that_user_and_forgets_no_other(post):
-    rows = planted(2000, 5)[0].assign(user=77)
-    new = post.update(rows.assign(click=(np.arange(2000) % 10 > 0).astype(int)), progress=False)
+    rows = planted(8000, 5)[0].assign(user=77)
+    new = post.update(rows.assign(click=(np.arange(8000) % 10 > 0).astype(int)), progress=False)
     assert post.predict(rows).mean() < 0.4 and new.predict(rows).mean() > 0.8
     assert regret(new) < regret(post) + 0.01
+
+
+def test_many_small_updates_improve_the_interactions(post, monkeypatch):
+    def after_updates():
+        grown = post
+        for seed in range(50, 65):
+            grown = grown.update(planted(300, seed)[0], progress=False)
+        return regret(grown)
+
+    held = after_updates()
+    monkeypatch.setattr("bayesclick.inference.components.adam._STIFFNESS", 1.0)
+    assert held < 0.95 * min(regret(post), after_updates())
 
 
 def test_a_discount_lets_an_update_follow_a_change(post):
@@ -379,6 +391,6 @@ def test_bad_input_is_named(rows, options, message):
 
 
 @pytest.mark.parametrize("rows", [TRAIN[:1], TRAIN[:50].assign(click=0), TRAIN[["price", "click"]]])
-def test_the_smallest_tables_give_chances(rows):
-    chances = fit(small(), rows).predict(TEST)
-    assert ((chances > 0) & (chances < 1)).all()
+def test_the_smallest_tables_give_probabilities(rows):
+    probabilities = fit(small(), rows).predict(TEST)
+    assert ((probabilities > 0) & (probabilities < 1)).all()

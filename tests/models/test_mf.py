@@ -158,7 +158,7 @@ def test_updates_keep_up_with_ads_counts_of_cells():
     post = fit(train[::5], 0, features=["ads"])
     for part in range(1, 5):
         post = post.update(train[part::5], progress=False)
-    assert rmse(post.predict(test), fit(train, 0, features=["ads"]).predict(test)) < 0.008
+    assert rmse(post.predict(test), fit(train, 0, features=["ads"]).predict(test)) < 0.002
 
 
 def test_a_saved_posterior_predicts_and_updates_alike(case, tmp_path):

@@ -152,3 +152,44 @@ def test_one_seed_gives_one_result_in_any_thread_and_the_global_seed_is_untouche
     assert torch.equal(same, alone)
     assert not torch.equal(other, alone)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def embedded_by(name, **options):
+    generator = torch.Generator().manual_seed(0)
+    module = BACKBONES[name]((4, 5, 3), 0, generator, dim=4, **options).eval()
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight.normal_(generator=generator)
+    return module, torch.randn(6, 3, 4, generator=generator)
+
+
+def test_fmfm_has_a_matrix_for_each_two_fields():
+    module, e = embedded_by("fmfm")
+    blocks = module.matrices.view(3, 4, 3, 4) / 4
+    expected = sum(
+        (e[:, f] @ (blocks[f, :, g] + module.strengths[f, g] * torch.eye(4)) * e[:, g]).sum(1)
+        for f, g in ((0, 1), (0, 2), (1, 2))
+    )
+    torch.testing.assert_close(module.interact(e), expected)
+
+
+def test_the_compressed_interaction_network_follows_its_equation():
+    module, e = embedded_by("xdeepfm", maps=2)
+    x, pooled = e, []
+    for weight in module.compressed.weights:
+        x = torch.einsum("ijh,rid,rjd->rhd", weight.view(x.shape[1], 3, 2), x, e)
+        pooled.append(x.sum(2))
+    torch.testing.assert_close(module.compressed(e), torch.cat(pooled, 1), atol=1e-4, rtol=1e-4)
+
+
+def test_autoints_layer_is_unscaled_attention_by_head_with_a_residual():
+    module, e = embedded_by("autoint")
+    layer = module.attention[0]
+    query, key, value, residual = (e @ layer.weight).split(4, -1)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    heads = [
+        attend(query[..., h], key[..., h], value[..., h], scale=1) for h in (slice(2), slice(2, 4))
+    ]
+    torch.testing.assert_close(
+        layer(e), (torch.cat(heads, -1) + residual).relu(), atol=1e-4, rtol=1e-4
+    )

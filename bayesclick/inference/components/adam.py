@@ -1,6 +1,6 @@
 """Adam (Kingma and Ba 2015) for one weight tensor, with elastic weight consolidation.
 
-After earlier rows, the loss gains `(penalty + F) (w - w_old)^2 / (2 rows)`, where F is their
+After earlier rows, the loss gains `(penalty + 5 F) (w - w_old)^2 / (2 rows)`, where F is their
 diagonal Fisher information (Kirkpatrick et al. 2017). Adam's second moment estimates F for free.
 """
 
@@ -46,8 +46,8 @@ class Adam:
         if self.weight.grad is None:
             return
         if self.earlier is not None:
-            # The mean square sets the stride. With the earlier rows in it, a new row moves a weight
-            # as far as it would among them all; without, small updates learn their own noise.
+            # Adam divides by the root mean square gradient. With the earlier rows counted in that,
+            # a new row moves a weight only as far as it would in one fit of all the rows.
             self.square.add_(self.earlier, alpha=(1 / _MEMORY - 1) / (self.rows * self.batch))
         adam(  # `torch.optim.Adam` would import torch's compiler, which takes seconds
             [self.weight],
@@ -66,7 +66,7 @@ class Adam:
             maximize=False,
         )
         if self.earlier is not None and self.anchor is not None:
-            # The earlier rows' pull, as a proximal step: however stiff, it cannot overshoot.
+            # The consolidation term is applied as a proximal step, which cannot overshoot.
             pull = share * self.rate / self.rows * (self.penalty + _STIFFNESS * self.earlier)
             self.weight.lerp_(self.anchor, pull / self._mean_square().sqrt_().add_(pull + 1e-12))
 

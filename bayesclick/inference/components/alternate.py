@@ -45,7 +45,8 @@ def alternate(
         return maximise(elbo, parameters, options, warm), elbo
     values: list[float] = []
     rough = replace(options, tolerance=options.tolerance * _ROUGH)
-    # A network learns at the old weights, or a bias would first absorb what is new in the chunk.
+    # CTR's component is fitted at the old bias. Otherwise a chunk about one new user would move
+    # the bias first, and with it the predictions for every other user.
     earlier = parameters if elbo.old.curvature.shared.nnz else None
     for turn in range(min(_MOST_TURNS, options.passes)):
         if turn or not warm:

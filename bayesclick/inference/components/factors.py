@@ -99,7 +99,7 @@ class Vectors:
         rank = len(self.precision)
         second = other.covariance + other.mean[:, :, None] * other.mean[:, None]
         information = (weight @ second.reshape(len(second), -1)).reshape(-1, rank, rank)
-        covariance = _inverse(information + np.diag(self.precision))
+        covariance = torch.from_numpy(information + np.diag(self.precision)).inverse().numpy()
         mean, precision = (
             np.einsum("nij,nj->ni", covariance, weighted_targets @ other.mean),
             self.precision,
@@ -108,20 +108,6 @@ class Vectors:
             determined = (1 - precision * np.einsum("nii->ni", covariance)).sum(0)
             precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * HYPER_RATE)
         return Vectors(mean, covariance, precision)
-
-
-def _inverse(matrices: np.ndarray) -> np.ndarray:
-    """Of many small positive definite matrices, by the sweep operator over all at once."""
-    if matrices.shape[-1] > 4:
-        return torch.linalg.inv(torch.from_numpy(matrices)).numpy()
-    swept = np.ascontiguousarray(matrices.transpose(1, 2, 0))
-    for k in range(len(swept)):
-        pivot = 1 / swept[k, k]
-        column = swept[:, k] * pivot
-        swept -= column[:, None] * swept[k]
-        swept[:, k] = swept[k] = column
-        swept[k, k] = -pivot
-    return np.ascontiguousarray(-swept.transpose(2, 0, 1))
 
 
 @dataclass(frozen=True)
