@@ -6,11 +6,16 @@ import numpy as np
 import pandas as pd
 
 
-def unique_inverse(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct values of integer `keys`, and each key's place among them."""
+def unique_inverse(
+    keys: np.ndarray, bounds: tuple[int, int] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values of integer `keys`, and each key's place among them.
+
+    `bounds` are the least and the greatest key, if those are known already.
+    """
     if not len(keys):
         return keys, keys.astype(np.int32)
-    low, high = int(keys.min()), int(keys.max())
+    low, high = bounds or (int(keys.min()), int(keys.max()))
     if high - low < 16 * len(keys):
         low = 0 if 0 <= low <= len(keys) else low  # a longer table costs less than a subtraction
         keys = np.subtract(keys, low, dtype=np.int64) if low else keys

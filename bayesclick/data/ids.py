@@ -127,8 +127,11 @@ def encode(column: pa.Array) -> Ids:
         return Ids(used.codes, column.dictionary.take(used.values).cast(pa.large_string()))
     if pa.types.is_integer(column.type) and len(column):
         numbers = column.to_numpy()
-        if int(numbers.max()) - int(numbers.min()) < 4 * len(numbers) + 1024:
-            values, codes = unique_inverse(numbers)  # several times faster than hashing
+        low, high = int(numbers.min()), int(numbers.max())
+        if high - low < 4 * len(numbers) + 1024:
+            values, codes = unique_inverse(
+                numbers, (low, high)
+            )  # several times faster than hashing
             return Ids(codes, pa.array(values, pa.int64()))
     hashed = column.dictionary_encode()
     kind = pa.large_string() if is_text(column) else pa.int64()

@@ -144,7 +144,6 @@ def bounded(
     column: Any,
     name: str,
     meaning: str,
-    low: float = 0,
     high: float = np.inf,
     *,
     whole: bool = False,
@@ -152,7 +151,7 @@ def bounded(
     marks: Marks = UNMARKED,
     missing: float | None = None,
 ) -> np.ndarray:
-    """Finite numbers from `low` to `high`, or an error that says the cell is not `meaning`.
+    """Finite numbers from 0 to `high`, or an error that says the cell is not `meaning`.
 
     A missing value is refused, unless `missing` gives the number that it stands for.
     """
@@ -166,8 +165,10 @@ def bounded(
         if missing is not None:
             values = np.where(np.isnan(values), missing, values)
         wrong |= ~np.isfinite(values) | (whole & (values != np.floor(values)))
-    if len(values) and (wrong.any() or values.min() < low or values.max() > high):
-        row = int((wrong | (values < low) | (values > high)).argmax())
+    elif values.view(f"u{values.itemsize}").max(initial=0) <= min(high, np.iinfo(values.dtype).max):
+        return values  # seen as unsigned, a negative number is too high: one look checks both ends
+    if (wrong := wrong | (values < 0) | (values > high)).any():
+        row = int(wrong.argmax())
         raise RowError(row, f"column {name!r} holds {shown(column[row])}, which is not {meaning}.")
     return values
 
@@ -188,13 +189,9 @@ def flags(column: Any, name: str, least: float | None = None) -> np.ndarray:
 
 def ranks(column: Any, name: str, averages: bool = False) -> np.ndarray:
     """A column of ranks as they are written, in a new array: int32, or float64 for `averages`."""
-    meaning = f"a rank. Use {'numbers' if averages else 'whole numbers'} from 0 or from 1"
-    values = bounded(column, name, meaning, whole=not averages, kind="rank")
-    if len(values) and values.max() > MAX_RANK:
-        row = int(np.argmax(values > MAX_RANK))
-        raise RowError(
-            row,
-            f"column {name!r} holds {shown(to_arrow(column)[row])}, past the deepest rank "
-            f"supported ({MAX_RANK:,}). Check that the column holds positions on the page.",
-        )
+    meaning = (
+        f"a rank. Use {'numbers' if averages else 'whole numbers'} from 0 or from 1, up to the "
+        f"deepest rank supported ({MAX_RANK:,})"
+    )
+    values = bounded(column, name, meaning, MAX_RANK, whole=not averages, kind="rank")
     return values.astype(np.float64 if averages else np.int32)

@@ -80,6 +80,7 @@ def test_a_session_may_be_the_page_and_an_absent_user_must_not_be_named():
         ("31/01/2024 12:00", NOON),
         (20240131, NOON - 12 * 3600),
         (20240131120000, NOON),
+        (45322.5, NOON),
         (12.5, 12.5),
     ],
 )

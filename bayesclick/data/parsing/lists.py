@@ -35,6 +35,8 @@ def is_list(kind: pa.DataType) -> bool:
 def _has_lists(column: Any) -> bool:
     if not isinstance(column, pd.Series):
         return is_list(column.type)
+    if column.dtype != object:
+        return isinstance(column.dtype, pd.ArrowDtype) and is_list(column.dtype.pyarrow_dtype)
     known = column.head(1000).dropna()
     return len(known) > 0 and isinstance(known.iloc[0], list | np.ndarray)
 

@@ -102,7 +102,7 @@ def ranks_from_one(
 
     if written is None:
         return places(), None
-    zeros, ones = top_counts(written)
+    zeros, ones = top_counts(written) if written.min() < 1 else (0, 0)
     base = rank_base(zeros, ones) if settings.first_rank is None else settings.first_rank
     if base == 0:
         written += 1

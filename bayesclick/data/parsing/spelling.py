@@ -54,18 +54,12 @@ def _plain_digits(text: pa.Array) -> bool:
 
 def unescaped(text: pa.ChunkedArray, report: Counter[str]) -> pa.ChunkedArray:
     """Cells without the apostrophe that keeps a spreadsheet from running them as formulas."""
-    if not is_text(text) or not any(map(_has_leading_apostrophe, text.chunks)):
+    if not pc.any(marked := pc.starts_with(text, "'")).as_py():
         return text
     bare = pc.utf8_slice_codeunits(text, 1)
-    escaped = pc.and_(pc.starts_with(text, "'"), is_formula(bare))
+    escaped = pc.and_(marked, is_formula(bare))
     report["cells such as '=x, read without the apostrophe"] += pc.sum(escaped).as_py()
     return pc.if_else(escaped, bare, text)
-
-
-def _has_leading_apostrophe(text: pa.Array) -> bool:
-    if not len(text) or not len(used := bytes_of(text)):
-        return False
-    return bool((used.take(_offsets(text)[:-1] - _offsets(text)[0], mode="clip") == ord("'")).any())
 
 
 def is_formula(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

@@ -11,6 +11,7 @@ from bayesclick.data.numbers import words_of
 from bayesclick.errors import DataError
 
 _DAY = 86_400.0
+_SERIAL_1970, _SERIAL_2000, _SERIAL_2050 = 25_569, 36_526, 54_789  # as spreadsheets count days
 # Numbers that spell a date, such as 20240131, by the range that each spelling covers.
 _PACKED_DATES = {"%Y%m%d": 1e4, "%Y%m%d%H%M%S": 1e10}
 
@@ -80,7 +81,10 @@ def _from_numbers(values: np.ndarray, name: str) -> np.ndarray:
             )
             if dates.notna().all():
                 return np.append(_seconds(pd.Series(dates)), np.nan)[codes]
-    if plain(name) in ("day", "days", "date") and high < 1e6:
+    in_days = plain(name) in ("day", "days", "date")
+    if low >= _SERIAL_2000 and high < _SERIAL_2050 and (in_days or np.nansum(values % 1)):
+        return (values - _SERIAL_1970) * _DAY
+    if in_days and high < 1e6:
         return values * _DAY
     # Since 1973, seconds, milliseconds, microseconds and nanoseconds have lain in separate ranges.
     return values / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], values)

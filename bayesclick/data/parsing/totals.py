@@ -110,7 +110,6 @@ def count_column(column: Any, name: str, marks: numbers.Marks = numbers.UNMARKED
         column,
         name,
         meaning,
-        0,
         numbers.MAX_COUNT,
         whole=True,
         kind="count",

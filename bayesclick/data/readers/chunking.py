@@ -12,7 +12,7 @@ import pyarrow as pa
 from bayesclick.data.ids import as_values, changes
 from bayesclick.data.log import ClickLog
 from bayesclick.data.parsing.grouping import MAX_PAGE_LENGTH
-from bayesclick.data.readers.base import Batches
+from bayesclick.data.readers.base import ORIGIN, Batches
 from bayesclick.data.readers.spill import Spill
 from bayesclick.data.readers.survey import Survey, hashes, page_column, survey
 from bayesclick.errors import DataError
@@ -89,12 +89,9 @@ def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> C
         ids = found.distinct_pages(table, written, list(batches.reading.files))
         table = table.set_column(table.column_names.index(name), name, ids)
         log = batches.to_log(table, base, found.overlapping)
-        # A log has its pages in the order in which they first appear.
-        firsts = np.sort(np.unique(ids.indices.to_numpy(), return_index=True)[1])
-        log.written_ids, log.page_files = (
-            as_values(written.take(firsts)),
-            found.owners(table)[firsts],
-        )
+        firsts = log.placed(np.arange(len(table))).source_rows[log.starts[:-1]]
+        log.written_ids = as_values(written.take(firsts))
+        log.page_files = found.owners(table.select([ORIGIN]).take(firsts))
     if found.bases is not None:
         log.first_rank = None
     return log

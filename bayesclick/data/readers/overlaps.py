@@ -31,7 +31,7 @@ GROUP BY ALL
 
 def sample_size(files: int) -> int:
     """How many shared ids to compare in each file, so that the work stays small for many files."""
-    return int(np.clip(2_000_000 / files**2, 16, 5000))
+    return int(np.clip(40_000 / files**2, 16, 2000))
 
 
 def described(table: pa.Table, roles: Roles, fold_queries: bool) -> dict[str, pa.Array]:

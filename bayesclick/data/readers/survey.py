@@ -51,7 +51,8 @@ class Survey:
 
     def owners(self, table: pa.Table) -> np.ndarray:
         """The file whose numbering of pages each row follows."""
-        return self.id_owner[self.beginnings(table)]
+        began = self.beginnings(table)
+        return self.id_owner[began] if self.overlapping else began
 
     def with_one_base(self, batches: Batches, table: pa.Table) -> tuple[pa.Table, int | None]:
         """The table with the ranks of all files on one base, and that base."""

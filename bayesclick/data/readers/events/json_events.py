@@ -1,9 +1,11 @@
 """What the JSON event formats share: loading records, reading times, and finding their fields."""
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.parsing.spelling import bytes_of
 from bayesclick.data.readers.base import FILE_SHIFT, Reading
-from bayesclick.data.readers.database import Connection, as_block, scalar
+from bayesclick.data.readers.database import Connection, as_block, fetch, scalar
 from bayesclick.data.readers.events.base import count_each
 from bayesclick.data.readers.records import records
 
@@ -18,6 +20,12 @@ CREATE MACRO microseconds(stamp) AS CASE
     WHEN stamp LIKE '%Z' THEN epoch_us(try_cast(stamp AS TIMESTAMP))
     ELSE try(epoch_us(try_cast(split_part(stamp, '[', 1) AS TIMESTAMPTZ))) END
 """
+# A dump of an index wraps each record in _source, and the answer to a _search holds many of those.
+_UNWRAPPED = """
+SELECT origin, unnest(coalesce(nullif(json_extract(text, '$.hits.hits[*]._source'), []),
+                               [coalesce(text::JSON -> '_source', text::JSON)]))::VARCHAR AS text
+FROM block
+"""
 
 
 def load_records(connection: Connection, reading: Reading, select: str) -> None:
@@ -31,6 +39,8 @@ def load_records(connection: Connection, reading: Reading, select: str) -> None:
         for table in records(path, reading.encoding, connection):
             origin = pc.add(table["line"], number << FILE_SHIFT)
             as_block(connection, table.append_column("origin", origin))
+            if any(b'_source"' in bytes_of(text).tobytes() for text in table["text"].chunks):
+                as_block(connection, pa.concat_tables(fetch(connection, _UNWRAPPED)))
             connection.execute(f"{verb} {select}")
             verb = "INSERT INTO records"
     if verb.startswith("CREATE"):

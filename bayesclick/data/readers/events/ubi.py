@@ -26,17 +26,7 @@ _SHAPE = {
         "dwell_time": "DOUBLE",
     },
 }
-# Bulk files put a line of instructions before each record, index dumps wrap it in _source, and the
-# answer to a _search holds many of those.
-_UNWRAPPED = """
-SELECT origin, text FROM block
-WHERE NOT contains(text, '"_source"')
-      AND NOT regexp_matches(text, '^{\\s*"(index|create)"\\s*:\\s*{')
-UNION ALL
-SELECT origin, unnest(coalesce(nullif(json_extract(text, '$.hits.hits[*]._source'), []),
-                               [coalesce(text::JSON -> '_source', text::JSON)]))::VARCHAR
-FROM block WHERE contains(text, '"_source"')
-"""
+# Bulk files put a line of instructions before each record.
 _RECORDS = f"""
 SELECT origin, coalesce(r.application, '') AS application, lower(trim(r.action_name)) AS action,
        nullif(r.query_id, '') AS id, nullif(r.user_query, '') AS query,
@@ -53,7 +43,8 @@ SELECT origin, coalesce(r.application, '') AS application, lower(trim(r.action_n
        whole(CASE WHEN r.event_attributes.position.ordinal LIKE '{{%'
                   THEN try(r.event_attributes.position.ordinal::JSON ->> 'index')
                   ELSE r.event_attributes.position.ordinal END) AS ordinal
-FROM (SELECT origin, from_json(text, '{json.dumps(_SHAPE)}') AS r FROM ({_UNWRAPPED}))
+FROM (SELECT origin, from_json(text, '{json.dumps(_SHAPE)}') AS r
+      FROM block WHERE NOT regexp_matches(text, '^{{\\s*"(index|create)"\\s*:\\s*{{'))
 """
 _MACROS = """
 CREATE MACRO words(query) AS regexp_replace(lower(trim(query)), ' +', ' ', 'g');

@@ -28,7 +28,7 @@ from bayesclick.data.columns import (
 from bayesclick.data.parsing import lists, totals
 from bayesclick.data.parsing.lists import is_list
 from bayesclick.data.parsing.shapes import long_form
-from bayesclick.data.parsing.spelling import exact_integers, unescaped
+from bayesclick.data.parsing.spelling import exact_integers
 from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, Reading
 from bayesclick.data.readers.tables import delimited
 from bayesclick.errors import DataError
@@ -132,8 +132,6 @@ class Tables(Batches):
     ) -> pa.Table:
         """A file's batch in the long form, with its columns named as the first file's were."""
         reading, columns = self.reading, _flattened(columns_of(table))
-        if is_csv:
-            columns = {name: unescaped(column, reading.report) for name, column in columns.items()}
         for key, value in partitions.items():
             if not find(key, list(columns)):
                 columns[key] = pa.repeat(pa.scalar(value, pa.large_string()), len(table))

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bayesclick.data.columns import listed, plain, shown, to_arrow
+from bayesclick.data.parsing.spelling import unescaped
 from bayesclick.data.parsing.totals import USUAL_NAMES
 from bayesclick.data.readers import paths
 from bayesclick.data.readers.base import ORIGIN, Reading
@@ -61,10 +62,10 @@ def read(
         # Many tab-separated files are written with no quoting, and queries do hold quotes.
         quoted = header.separator != "\t" or _quoting(body, header) != "broken"
     blocks = _whole_rows(path, itertools.chain([body], blocks), header, quoted)
-    for table, ends_line in ahead(_tables(path, blocks, header, quoted)):
-        if not ends_line and plain(header.names[-1]) != "click":
+    for table, block in ahead(_tables(path, blocks, header, quoted)):
+        if not block.endswith((b"\n", b"\r")) and plain(header.names[-1]) != "click":
             reading.report[paths.NO_FINAL_LINE_BREAK] += 1
-        yield _cleaned(table, header, wanted, reading)
+        yield _cleaned(table, header, wanted, reading, escapes=b"'" in block)
 
 
 def _find_header(path: Path, lines: list[bytes], reading: Reading, separators: str) -> _Header:
@@ -150,12 +151,12 @@ def _whole_rows(
 
 def _tables(
     path: Path, blocks: Iterator[bytes], header: _Header, quoted: bool
-) -> Iterator[tuple[pa.Table, bool]]:
-    """Each block's rows, and whether it ends with a line break."""
+) -> Iterator[tuple[pa.Table, bytes]]:
+    """Each block's rows, and the block."""
     row = header.line + 2
     for block in blocks:
         table, row = _parse(path, block, header, quoted, row)
-        yield table, block.endswith((b"\n", b"\r"))
+        yield table, block
 
 
 def _parse(
@@ -210,8 +211,10 @@ def _parse(
     return table.append_column(ORIGIN, [kept]), first_row + len(rows)
 
 
-def _cleaned(table: pa.Table, header: _Header, wanted: list[str], reading: Reading) -> pa.Table:
-    """Without empty rows, repeats of the header, padding and the columns not wanted."""
+def _cleaned(
+    table: pa.Table, header: _Header, wanted: list[str], reading: Reading, escapes: bool
+) -> pa.Table:
+    """Without empty rows, repeats of the header, padding, `escapes` and the columns not wanted."""
     cells = table.columns[:-1]
     if header.padded:
         cells = [_unpadded(column) for column in cells]
@@ -228,6 +231,8 @@ def _cleaned(table: pa.Table, header: _Header, wanted: list[str], reading: Readi
         reading.report["repeats of the header, skipped"] += to_arrow(repeats).true_count
         keep = pc.invert(repeats) if keep is None else pc.and_not(keep, repeats)
     chosen = [(name, column) for name, column in named if name in wanted]
+    if escapes:
+        chosen = [(name, unescaped(column, reading.report)) for name, column in chosen]
     table = pa.table(
         [*(column for _, column in chosen), table[ORIGIN]], [*(name for name, _ in chosen), ORIGIN]
     )
