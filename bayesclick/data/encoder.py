@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bayesclick.data import numbers
 from bayesclick.data.arrays import representatives, unique_inverse
-from bayesclick.data.columns import find
+from bayesclick.data.columns import find, is_text
 from bayesclick.data.encoded import EncodedLog, pair_keys
 from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import Vocabulary, as_ids
@@ -83,6 +84,15 @@ class Encoder:
         values = self.vocabularies[name].values.take(codes)
         nullable = {pa.int64(): pd.Int64Dtype()}.get if values.null_count else None
         return values.to_pandas(types_mapper=nullable).rename(name)
+
+    def respelled(self, log: ClickLog, rows: EncodedLog) -> int:
+        """How many pages of a log, which `rows` encodes, have a query known in another spelling."""
+        known = self.vocabularies["query"]
+        if not known.folded or not is_text(log.query.values):
+            return 0
+        spellings = known.values.take(rows.levels["query"]).cast(pa.large_string())
+        same = pc.is_in(log.query.values, spellings.combine_chunks()).to_numpy(zero_copy_only=False)
+        return int(np.count_nonzero(~same[log.query.codes]))
 
     def _codes(self, name: str, ids: pa.Array) -> np.ndarray:
         self.vocabularies[name], codes = self.vocabularies.get(name, Vocabulary()).extend(ids)

@@ -26,6 +26,7 @@ def order_without_times(query: np.ndarray, held_out: int) -> np.ndarray:
 
     distinct = np.count_nonzero(sizes)
     grouped = len(run_starts(query)) - distinct < _MOST_RETURNS * (len(query) - distinct)
-    if not grouped and 2 * known(pages) >= known(mixed):
+    # Rows in a few long stretches count too, if most pages need not have an unknown query.
+    if not (grouped or known(mixed) > max(2 * known(pages), held_out / 2)):
         return pages
     return np.r_[np.sort(mixed[:-held_out]), np.sort(mixed[-held_out:])]

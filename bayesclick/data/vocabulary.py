@@ -57,7 +57,7 @@ class Vocabulary:
         if not len(self):
             return Vocabulary(pa.chunked_array([ids])), np.arange(len(ids))
         known, ids = self._alike(ids)
-        # Hashing the few that arrive and scanning the many known needs no index to be kept.
+        # Hashing the new ids and scanning the known ones saves keeping an index of the known.
         found = pc.index_in(known, value_set=ids, skip_nulls=False).combine_chunks()
         codes = np.full(len(ids), -1)
         codes[found.drop_null().to_numpy()] = pc.indices_nonzero(found.is_valid()).to_numpy()

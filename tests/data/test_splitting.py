@@ -28,6 +28,8 @@ def test_rare_queries_are_held_out_in_their_share():
     assert 90 < np.count_nonzero(test.to_pandas()["query"]) < 110
 
 
-def test_a_log_in_its_natural_order_loses_its_last_pages():
-    queries = np.random.default_rng(0).zipf(1.5, 500).repeat(2)
+@pytest.mark.parametrize("kinds", [20, 1500])
+def test_a_log_in_its_natural_order_loses_its_last_pages(kinds):
+    rng = np.random.default_rng(0)
+    queries = rng.integers(kinds, size=1000).repeat(rng.choice([1, 1, 1, 2], 1000))[:1000]
     assert log_of(queries).split(0.25)[1].page_ids.to_pylist() == list(range(750, 1000))

@@ -122,7 +122,7 @@ def _strays(series: pd.Series, name: str) -> dict[str, int]:
 
 def _from_floats(series: pd.Series, categorical: bool) -> pd.Series:
     if not isinstance(series.dtype, np.dtype):
-        # A nullable float was never forced to be a float by a missing cell.
+        # NumPy turns integers with missing cells into floats. A nullable float is a true one.
         series = series.astype(np.float64)
         if not categorical:
             return series

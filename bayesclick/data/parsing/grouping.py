@@ -73,7 +73,7 @@ def stable_order(key: np.ndarray) -> np.ndarray:
     bits = len(key).bit_length()
     if int(key.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(key, kind="stable")
-    # Sorting values is vectorised and argsort is not, so the row number rides in the low bits.
+    # NumPy sorts values much faster than it argsorts, so the low bits hold the row number.
     packed = key.astype(np.int64) << bits
     packed |= np.arange(len(key))
     packed.sort()
@@ -115,7 +115,7 @@ def _by_first_appearance(ids: Ids) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _within_pages(neighbours: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Clear, in flags on neighbouring rows, those that compare two pages."""
+    """Flags that compare each row with the next, cleared where those are on different pages."""
     neighbours[starts[1:-1] - 1] = False
     return neighbours
 

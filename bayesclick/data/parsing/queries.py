@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from bayesclick.data.columns import is_text, plain
 from bayesclick.data.ids import Ids
 
-FOLDED = "pages whose query differs from a commoner spelling in letter case or spaces, merged"
+FOLDED = "pages whose query differs from its usual spelling in letter case or spaces, merged"
 
 _ID_ENDINGS = ("_id", "_ids", "queryid", "qid", "hash", "md5", "_key", "uuid")
 _SAMPLE_QUERIES = 1000

@@ -80,7 +80,7 @@ def _without_totals(
     columns: dict[str, Any], roles: Roles, report: Counter[str]
 ) -> tuple[dict[str, Any], np.ndarray | None]:
     """A report without its total rows, nor those that have no position because nothing showed."""
-    surplus = totals.total_rows(columns, roles.impressions)
+    surplus = totals.total_rows(columns, roles)
     report["total rows, left out"] += int(surplus.sum())
     if roles.impressions and roles.rank in columns:
         shown, unreadable, _ = numbers.parse(columns[roles.impressions], kind="count")

@@ -19,7 +19,7 @@ _NEGATIVE_NUMBER = r"^-[0-9]+(\.[0-9]+)?$"
 def exact_integers(text: pa.Array) -> pa.Array | None:
     """The integers that `text` spells, if writing them back gives the same text: not ``007``."""
     try:
-        text[:16].cast(pa.int64())  # a cast that fails is slow, so fail on a few
+        text[:16].cast(pa.int64())  # a long cast is slow to fail, so try a few cells first
         integers = text.cast(pa.int64())
     except pa.ArrowInvalid:
         return None
@@ -39,7 +39,7 @@ def _offsets(text: pa.Array) -> np.ndarray:
 
 
 def _plain_digits(text: pa.Array) -> bool:
-    """A quick proof from the bytes alone: only digits, and no zero in front of another."""
+    """Whether every cell is digits with no leading zero, seen quickly from the bytes."""
     if text.type != pa.large_string() or text.null_count or not len(text):
         return False
     used = bytes_of(text)

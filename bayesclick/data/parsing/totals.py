@@ -24,7 +24,8 @@ USUAL_NAMES = {
 }
 _NO_IDS = ("ctr", "url_ctr", "date", "day", "time", "timestamp", "device", "country")
 _TOTAL = "(?:grand total|subtotal|totals?|gesamt|итого|всего|합계)"
-_LABEL = rf"^{_TOTAL}\b|^{_TOTAL}(?:$|[ :])| {_TOTAL}$"
+_MENTION = rf"^{_TOTAL}(?:$|[ :])| {_TOTAL}$"
+_HEADING = rf"^{_TOTAL}(?: ?:| - )"
 
 
 def roles_of_totals(columns: dict[str, Any], roles: Roles, known: bool | None) -> Roles | None:
@@ -61,31 +62,35 @@ def _counts_many(columns: dict[str, Any], click: str | None, page: str | None) -
     return bool(2 * several > np.count_nonzero(clicks > 0))
 
 
-def total_rows(columns: dict[str, Any], impressions: str | None) -> np.ndarray:
+def total_rows(columns: dict[str, Any], roles: Roles) -> np.ndarray:
     """Which rows of a report add up other rows.
 
-    The word "total" is not enough, since ``total gym`` is a keyword. The row must also lack a
-    value that every other row has, or start with ``Total:``, or hold the sum of the others.
+    The word "total" is not enough, since ``total gym`` is a keyword. The row must also lack a value
+    that the others have, or hold their sum, or be headed ``Total:`` at the top or the foot.
     """
-    arrays = [decoded(to_arrow(column)) for column in columns.values()]
-    cells = [_Cells(array) for array in arrays if is_text(array)]
-    labelled = np.zeros(len(arrays[0]), bool)
-    for each in cells:
-        labelled |= each.matching(_LABEL)
-    if not labelled.any():
-        return labelled
-    blanks = [each.matching(None) for each in cells]
-    blanks += [x.is_null().to_numpy(zero_copy_only=False) for x in arrays if x.null_count]
-    evidence = np.zeros(len(labelled), bool)
-    for each in cells:
-        evidence |= each.matching(rf"^{_TOTAL} ?:")
-    for blank in blanks:
-        evidence |= blank & (not blank[~labelled].any() and not blank.all())
-    if impressions is not None:
-        shown = np.nan_to_num(numbers.parse(columns[impressions], kind="count").values)
-        others = shown[~(labelled & evidence)].sum() - shown
-        evidence |= (shown == others) & (shown > 0)
-    return labelled & evidence
+    arrays = {name: decoded(to_arrow(column)) for name, column in columns.items()}
+    texts = {name: _Cells(array) for name, array in arrays.items() if is_text(array)}
+    nothing = np.zeros(len(next(iter(arrays.values()))), bool)
+
+    def matching(pattern: str) -> np.ndarray:
+        return np.any([nothing, *(cells.matching(pattern) for cells in texts.values())], 0)
+
+    mentions = matching(_MENTION)
+    if not mentions.any():
+        return mentions
+    headed = matching(_HEADING)
+    found = headed & (np.minimum.accumulate(mentions) | np.minimum.accumulate(mentions[::-1])[::-1])
+    labelled = headed | matching(f"^{_TOTAL}$")
+    for name, array in arrays.items():
+        missing = array.is_null().to_numpy(zero_copy_only=False)
+        missing = texts[name].matching(None) if name in texts else missing
+        if not (missing[~mentions].any() or missing.all()):
+            # A keyword may lack a measure, such as its cost, but never an id.
+            found |= missing & (mentions if name in (roles.query, roles.doc) else labelled)
+    if roles.impressions is not None:
+        shown = np.nan_to_num(numbers.parse(columns[roles.impressions], kind="count").values)
+        found |= mentions & (shown > 0) & (2 * shown == shown[~found].sum())
+    return found
 
 
 class _Cells:

@@ -1,4 +1,8 @@
-"""Sorting more rows than fit in memory into buckets."""
+"""Sorting more rows than fit in memory into buckets.
+
+DuckDB's partitioned ``COPY`` could do this, but it takes over twice as long, needs every batch to
+have one schema, and leaves its files behind if the process is killed.
+"""
 
 import tempfile
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""One look over a log's page ids and ranks, to learn how its pages lie in its files."""
+"""A first pass over a log's page ids and ranks, to learn how its pages lie in its files.
+
+It finds whether each page's rows are together, whether files overlap or number their pages afresh,
+and where ranks count from. A *run* is a stretch of consecutive rows with one page id.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -35,10 +39,10 @@ Passes = Callable[[Sequence[str]], Iterable[pa.Table]]  # a pass with the column
 
 @dataclass
 class Survey:
-    """How the pages lie."""
+    """What `survey` found."""
 
     head_owner: np.ndarray  # for each file, the file in which its first page began
-    head_end: np.ndarray  # and the origin of that page's last row
+    head_end: np.ndarray  # for each file, the origin of that page's last row
     id_owner: np.ndarray  # for each file, the earliest of those whose page ids it shares
     rows: int = 0
     base: int | None = None  # the top rank, if the user named none and the files agree on it
@@ -88,7 +92,10 @@ def page_column(batches: Batches, table: pa.Table) -> pa.Array:
 
 
 def hashes(connection: Connection, ids: pa.Array) -> np.ndarray:
-    """A 64-bit hash that is the same for 7 and for "7"."""
+    """A 64-bit hash that is the same for 7 and for "7".
+
+    It is quicker on text than `stable_hashes`, but may change with DuckDB, so it is never saved.
+    """
     ids = as_values(ids)
     if is_text(ids):
         number = "try_cast(id AS BIGINT)"
@@ -124,7 +131,7 @@ def survey(batches: Batches, passes: Passes) -> Survey:
             batch[0] = hashes(connection, page.take(starts[:-1]))
             batch[1] = file
             batch[2] = np.bitwise_or.reduceat(np.uint64(1) << rank.astype(np.uint64), starts[:-1])
-            if last is not None:
+            if last is not None:  # the previous batch's last run may go on in this one
                 if last[0] == batch[0, 0] and (file == last_file or rank[0] == last_rank + 1):
                     batch[1, 0] = last[1]
                     batch[2, 0] |= last[2]

@@ -117,6 +117,13 @@ def test_a_table_of_keywords_alone_knows_a_total_by_its_sum(last, kept):
     assert len(log) == kept
 
 
+def test_keywords_that_look_like_totals_stay():
+    keywords = ["hat", "total: war", "cap", "total gym", "colgate total", "hat Total"]
+    frame = pd.DataFrame({"keyword": keywords, "ad": [*"aaaaa", None], "impr.": 9, "clicks": 1})
+    (log,) = cell_logs(frame.assign(cost=[1, 1, 1, None, None, 1]), CELLS)
+    assert log.query.decode().to_pylist() == keywords[:-1]
+
+
 def test_cells_may_come_as_pages_and_their_fields_as_lists(tmp_path):
     pages = pd.DataFrame({"query": ["tea"], "doc": [["a", "b"]], "click": [[0, 1]]})
     (log,) = cell_logs(pages, CELLS)

@@ -60,6 +60,8 @@ class Loaded:
 
 Loader = Callable[[Connection, Reading], Loaded]
 
+# Of the results that an action could fall on, the best is on the latest page before it, or else the
+# earliest after it; then at the rank that the action names; then the highest.
 _MATCHES = """
 CREATE TABLE matches AS
 WITH numbered AS MATERIALIZED (SELECT row_number() OVER () AS action, * FROM actions)
@@ -80,10 +82,10 @@ CREATE TABLE hits AS
 SELECT n, rank, doc, bool_or(click) AS click, bool_or(satisfied) AS satisfied
 FROM matches GROUP BY n, rank, doc
 """
-# The clicked result is the one that the user saw; failing that, the latest replaced the others.
+# Of several results at one rank, the clicked one stays, since the user saw it, or else the latest.
 _SURPLUS = """
 CREATE TABLE surplus AS
-WITH crowded AS (  -- ranks as bits, since a group for each row would be slow
+WITH crowded AS (  -- pages with a rank twice, found by bits: a group for each row is slow
     SELECT DISTINCT n FROM shown GROUP BY n, rank >> 5
     HAVING count(*) > bit_count(bit_or(1::BIGINT << (rank & 31)))),
 copies AS (

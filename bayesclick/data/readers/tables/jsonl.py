@@ -31,7 +31,7 @@ def read(
     with database() as connection:
         for table in records(path, reading.encoding, connection):
             try:
-                # Finding the types costs more than reading, and the first records usually show all.
+                # Inferring types is slower than reading, so a sample's types are tried first.
                 batch = _parsed(connection, table[:_SAMPLE_RECORDS], reading, choose)
                 if len(batch) < len(table):
                     quick = _like_sample(connection, table, reading, batch.column_names)
