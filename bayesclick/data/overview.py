@@ -17,6 +17,7 @@ from bayesclick.data.numbers import MAX_RANK
 _FEW_CLICKS = 100
 _FEW_IMPRESSIONS = 3
 _PAGES_TO_KNOW_SHAPES = 50
+_MOST_LATE_ALONE = 100
 _OF_CLICKS = ("clicks", "satisfied", "pages_without_click", "pages_with_several_clicks")
 
 
@@ -99,7 +100,7 @@ def without_lone_clicks(log: ClickLog, earlier: EncodedLog | None = None) -> Cli
     with a gap, here or among the `earlier` pages. Where there are some, late clicks on the top
     results go too, unless other pages are as short.
     """
-    if log.click is None or log.lone_results or log.simulated:
+    if log.click is None or log.lone_results or log.simulated or not len(log):
         return log
     lengths, gaps, skips = _shapes(log.starts, log.rank, log.click)
     if not (gaps & ~skips).any():
@@ -114,6 +115,8 @@ def without_lone_clicks(log: ClickLog, earlier: EncodedLog | None = None) -> Cli
     if not late.any():
         return log
     late |= ~skips & (lengths < usual[0].min())
+    if late.sum() > max(len(log) / 2, _MOST_LATE_ALONE):
+        return log  # this is a log of clicks alone, which a fit must refuse and not pass over
     kept = log.take(~late)
     kept.report["clicks whose page is not in the log, left out"] = int(lengths[late].sum())
     return kept

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from bayesclick.data.encoded import EncodedLog, concatenate
 from bayesclick.data.log import ClickLog
+from bayesclick.data.overview import without_lone_clicks
+from bayesclick.data.parsing.queries import FOLDED
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.memory.likeness import Likeness
@@ -34,7 +36,10 @@ def admitted(
         raise DataError(fit.model.no_outcome)
     encoder.refuse_other_units(rows)
     seen, new = fit.memory.seen.admit(log, rows, force)
-    fit = replace(fit, report=dict(Counter(fit.report) + Counter(new.report)))
+    if fit.model.of_pages:
+        new = without_lone_clicks(new, fit.sample)
+    respelled = Counter({FOLDED: encoder.respelled(new, rows)})
+    fit = replace(fit, report=dict(Counter(fit.report) + Counter(new.report) + respelled))
     if not len(new):
         return fit, None
     if (new := new.at_whole_ranks()) is not log:

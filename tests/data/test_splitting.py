@@ -12,7 +12,7 @@ def log_of(queries, **columns):
 
 
 @pytest.mark.parametrize("columns", [{}, {"time": "2024-01-31"}])
-@pytest.mark.parametrize("strays", [0, 150])
+@pytest.mark.parametrize("strays", [0, 50])
 def test_rows_grouped_by_query_lose_the_last_pages_of_each_query(columns, strays):
     queries = np.repeat(np.arange(10), 100)
     queries[:strays] = np.arange(strays) % 2  # no longer sorted, but nearly

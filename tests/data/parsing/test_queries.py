@@ -43,6 +43,7 @@ def test_a_posterior_knows_a_query_in_any_spelling_after_it_is_saved(tmp_path):
     bc.PBM().fit(table(["Tea", "Tea", "tea"])).save(tmp_path / "saved")
     post = bc.load(tmp_path / "saved").update(table(["TEA ", "jam"]).assign(page=[7, 8] * 2))
     assert post.relevance().groupby("query")["impressions"].sum().to_dict() == {"Tea": 8, "jam": 2}
+    assert post.state.report[FOLDED] == 2
     assert len(post.relevance(query=["tEa", "TEA"])) == 2
 
 

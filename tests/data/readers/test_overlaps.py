@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import bayesclick as bc
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.overview import without_lone_clicks
@@ -105,6 +106,9 @@ def test_a_late_click_whose_page_is_absent_never_becomes_a_page():
     assert results(log) == results(today)
     assert log.report == {"clicks whose page is not in the log, left out": len(late)}
     assert not len(without_lone_clicks(ClickLog(late), Encoder().encode(ClickLog(today))[1]))
+    post = bc.PBM().fit(before.assign(click=before["click"] * (before["page"] < 90)))
+    post = post.update(pd.concat([late[late["page"] >= 90], today]))
+    assert (post.state.pages, post.state.impressions) == (200, 800)
     for real in (late[late["rank"] == 1], before[before["rank"] == 3]):  # short pages do occur
         log = ClickLog(pd.concat([real, today]))
         assert len(without_lone_clicks(log)) == len(log)

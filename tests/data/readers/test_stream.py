@@ -89,7 +89,7 @@ def test_ids_that_start_again_are_different_pages(tmp_path, layout, rows):
 
 
 def test_one_page_a_file_with_one_id(tmp_path):
-    write(tmp_path, [pd.DataFrame({"page": 1, "doc": [1, 2], "rank": [1, 2]})] * 3)
+    write(tmp_path, [pd.DataFrame({"page": 1, "doc": [0, x], "rank": [1, 2]}) for x in (1, 2, 3)])
     assert [len(log) for log in chunks(tmp_path, 2)] == [1, 1, 1]
     assert read_log(tmp_path).page_ids[2].as_py() == "part-2.parquet:1"
 

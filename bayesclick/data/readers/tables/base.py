@@ -199,7 +199,7 @@ class Tables(Batches):
         return {name: matched[name] for name in names if name in matched}
 
     def _early_ids(self, column: Any, name: str) -> Any:
-        """Plain integers as numbers, to save memory. `concat` makes them text again if it has to."""
+        """Plain integers as numbers, to save memory. `concat` can make them text again."""
         roles = self.roles
         if name not in (roles.page, roles.query, roles.doc, roles.rank, roles.click):
             return column
@@ -240,7 +240,7 @@ def _flattened(columns: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain_values(column: Any) -> Any:
-    """One type for text, and no dictionaries. Floats keep theirs, which marks them as categories."""
+    """One type for text, and no dictionaries but those that mark floats as categories."""
     if pa.types.is_dictionary(column.type) and not pa.types.is_floating(column.type.value_type):
         column = decoded(to_arrow(column))
     if column.null_count == len(column):
