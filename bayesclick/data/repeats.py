@@ -218,6 +218,7 @@ class Repeats:
         if not self.reused_ids:
             copied &= surprise.sum() > _SURPRISE or self._continues(batch, runs.old[copied])
         else:
+            surprise = np.minimum(surprise, runs.each(self._most_surprise(runs, old)))
             tried = 1 + len(old) - len(runs.old) + len(runs.starts)
             copied &= runs.each(runs.total(surprise) > _SURPRISE + np.log(tried))
             copied &= _between(runs, same)
@@ -242,6 +243,17 @@ class Repeats:
         kept = runs.total(same & (then > 0))
         one_way = np.minimum(gained, lost) <= _CONTRARY_SHARE * kept
         return one_way & (kept >= np.maximum(runs.total(~same), self._least_clicked))
+
+    def _most_surprise(self, runs: _Runs, old: np.ndarray) -> np.ndarray:
+        """[run]: -log of how often a mismatch with its batch is followed by another run.
+
+        Two batches may be aligned, as when visits were dealt out in turn, so that pages with one id
+        are alike far more often than neighbours are. A true overlap adds only one run to this rate.
+        """
+        batch, size = self._batch[runs.old[runs.starts]], len(self.starts)
+        shared, matched = (np.bincount(self._batch[x], minlength=size) for x in (old, runs.old))
+        rate = (np.bincount(batch, minlength=size) - 1) / (shared - matched + 2)
+        return -np.log(rate[batch].clip(np.finfo(float).tiny, 1))
 
     def _continues(self, batch: int, matched: np.ndarray) -> bool:
         """Whether ids that matched cannot be put down to a counter that started again.

@@ -77,6 +77,15 @@ def test_ids_that_start_again_lose_no_page_though_many_match_by_chance(queries, 
         assert taken([*days, days[3], between(days[9], 100, 400)])[1] == 15 * size
 
 
+def test_days_whose_pages_line_up_lose_none():
+    """Two servers take the requests in turn, so their pages of one number are often one search."""
+    first, second = visits(3000, 1, 1000, rate=0.02), visits(3000, 2, 1000, rate=0.02)
+    again = (np.random.default_rng(0).random(3000) < 0.6).repeat(DEPTH)
+    second.loc[again, ["query", "doc"]] = first.loc[again, ["query", "doc"]]
+    assert taken([first, second])[1] == 6000
+    assert taken([first, second, between(second, 2900, 3000)])[1] == 6000
+
+
 def test_one_match_is_not_a_repeat_but_the_same_input_is():
     one = between(LOG, 7, 8)
     assert taken([LOG, one])[1] == 1201
