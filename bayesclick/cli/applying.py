@@ -199,8 +199,8 @@ def export(
     By default the lowest 40% of the pairs get 0, the next 30% get 1, the next 20% get 2, and the
     best 10% get 3.
     """
+    from bayesclick.data.readers.judgments import topics_path
     from bayesclick.results.export import format_of
-    from bayesclick.results.export.lines import topics_path
 
     output = output or name_of(posterior) + _EXPORT_SUFFIXES[format or "csv"]
     format, chosen = format_of(output, format), options.given(chosen)

@@ -116,8 +116,8 @@ def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
     for name, rows in (("sample", fit.sample), ("backlog", fit.replay_buffer)):
         arrays |= {f"{name}/{k}": v for k, v in (rows.global_codes() if rows else {}).items()}
     arrays |= {f"model/{name}": values for name, values in fit.model.attachments().items()}
-    for table, part in guide.components.items():
-        arrays |= {f"parts/{table}/{name}": values for name, values in part.arrays().items()}
+    for table, component in guide.components.items():
+        arrays |= {f"parts/{table}/{name}": values for name, values in component.arrays().items()}
     about_draws, draws = _pack_draws(guide.samples, fit.model)
     arrays |= draws
     remembered, of_memory = fit.memory.pack() if len(fit.memory.seen.inputs) else (None, {})

@@ -57,22 +57,27 @@ class ReadingOptions:
         if not self.options and self.first_rank == 1:
             yield from read(source)
             return
-        has_our_ranks = False  # of the part that is being read
+        has_our_ranks, replaced = False, dict[str, Any]()  # of the part that is being read
 
         def completed(part: Any) -> Any:
-            nonlocal has_our_ranks
+            nonlocal has_our_ranks, replaced
+            given = part.options if isinstance(part, Scan) else {}
+            replaced = {name: given[name] for name in _ROLES if name in {*given} & {*self.options}}
             part, has_our_ranks = self._completed(part)
             return part
 
         for log in read(map(completed, parts(source))):
+            if replaced:  # a log does not record a standard name, though it replaces a usual one
+                log.options = replaced | log.options
             from_zero = has_our_ranks and (self.first_rank, log.first_rank) == (0, 1)
             yield _from_zero(log, usual) if from_zero else log
 
     def _completed(self, part: Any) -> tuple[Any, bool]:
         """`part` with the options that it lacks, and whether it has the usual column of ranks."""
-        if isinstance(part, ClickLog) or (
-            isinstance(part, pd.DataFrame) and _STANDARD in part.attrs
-        ):
+        if isinstance(part, ClickLog):
+            self._refuse_misread(part)
+            return part, False
+        if isinstance(part, pd.DataFrame) and _STANDARD in part.attrs:
             return part, False
         given = part if isinstance(part, Scan) else Scan(part, None, {})
         scan, format, names = self._opened(given)
@@ -85,6 +90,17 @@ class ReadingOptions:
         ours = bool(rank and options.get("rank", "rank") == rank and find(rank, names))
         completed = replace(scan, options=options) if options or scan.format else part
         return completed, ours and "first_rank" not in options
+
+    def _refuse_misread(self, log: ClickLog) -> None:
+        """Refuse a log that went without the usual queries or ranks, though it has their column."""
+        lacks = {"query": log.query.values[:2].to_pylist() == [""], "rank": log.first_rank is None}
+        for role, lacking in lacks.items():
+            column = self.options.get(role)
+            if lacking and column and role not in log.options and find(column, list(log.features)):
+                raise DataError(
+                    f"This ClickLog was read without {role}={column!r}, which the posterior's logs "
+                    "were read with. Read it with that option, or give its table or path."
+                )
 
     def _opened(self, given: Scan) -> tuple[Scan, str | None, list[str] | None]:
         """`given` with the usual options of its text, and its format and columns under those.

@@ -1,11 +1,11 @@
 """The formats with a judgment on each line: Quepid, RankLib and TREC."""
 
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayesclick.data.readers.judgments import topics_path
 from bayesclick.results.export.listing import (
     LINE_BREAK,
     SPACE,
@@ -102,8 +102,3 @@ def trec(listing: Listing) -> None:
         with writing(listing.files[1]) as beside:
             table = dict(zip(topics, queries, strict=True))
             write_text(beside, [json.dumps(table, ensure_ascii=False, indent=0), "\n"])
-
-
-def topics_path(qrels: Path) -> Path:
-    """Where the queries of a qrels file go."""
-    return qrels.with_name(f"{qrels.name}.queries.json")

@@ -72,6 +72,21 @@ def test_options_that_are_given_win_and_are_kept(post, plain):
     assert later.score(day)["pages"] == 300
 
 
+def test_a_standard_name_that_is_given_is_kept_too(post):
+    both = theirs(TUESDAY).assign(query=TUESDAY["query"], phrase="stale")
+    later = post.update(bc.scan_log(both, query="query"))
+    assert "stale" not in set(
+        later.update(both.assign(search=-both["search"])).relevance()["query"]
+    )
+
+
+@pytest.mark.parametrize("role", ["query", "rank"])
+def test_a_log_that_was_read_without_a_usual_column_is_refused(post, role):
+    names = {other: name for other, name in NAMES.items() if other != role}
+    with pytest.raises(bc.DataError, match=f"read without {role}='{NAMES[role]}'"):
+        post.predict(bc.ClickLog(theirs(TUESDAY), **names))
+
+
 def test_our_own_tables_are_read_as_we_wrote_them(post, plain):
     from_zero = bc.PBM().fit(MONDAY.assign(rank=MONDAY["rank"] - 1))
     for each in (post, from_zero):
