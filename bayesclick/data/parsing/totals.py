@@ -38,7 +38,7 @@ def roles_of_totals(columns: dict[str, Any], roles: Roles, known: bool | None) -
     if known is False or not found["impressions"]:
         return None
     page = find(roles.page, names) if isinstance(roles.page, str) else None
-    if roles.doc == "doc" and not found["doc"] and roles.page == "page":
+    if roles.doc == "doc" and not found["doc"] and page and _holds_addresses(columns[page]):
         found["doc"], page = page, None  # Search Console calls the document's address `page`
     named = roles.impressions != "impressions"
     if not (known or named or _counts_many(columns, found["click"], page)):
@@ -48,6 +48,11 @@ def roles_of_totals(columns: dict[str, Any], roles: Roles, known: bool | None) -
     lone = roles.doc == "doc" and not found["doc"] and all(plain(x) in _NO_IDS for x in spare)
     given: dict[str, Any] = {role: name for role, name in found.items() if name}
     return replace(roles, page=None, **given | ({"doc": None} if lone else {}))
+
+
+def _holds_addresses(column: Any) -> bool:
+    values = decoded(to_arrow(column))
+    return is_text(values) and pc.match_substring(values, "/").true_count > 0
 
 
 def _counts_many(columns: dict[str, Any], click: str | None, page: str | None) -> bool:

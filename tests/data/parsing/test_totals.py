@@ -12,7 +12,7 @@ from bayesclick.errors import DataError
 TOTALS = pd.DataFrame(
     {
         "query": ["tea", "tea", "jam"],
-        "doc": ["a", "a", "b"],
+        "doc": ["/a", "/a", "/b"],
         "rank": [1, 2, 1],
         "impressions": [1200, 50, 7],
         "clicks": [300, 5, 0],
@@ -81,7 +81,7 @@ def test_search_console_has_average_positions_and_perhaps_no_documents(tmp_path)
         (TOTALS.assign(clicks=[3, 51, 0]), "Row 1.*more clicks than impressions"),
         (TOTALS.assign(impressions=[1200, None, 7]), "Row 1.*'impressions' is empty"),
         (TOTALS.assign(impressions=["1200", "50", "few"]), "Row 2.*'few'"),
-        (TOTALS.rename(columns={"doc": "sku"}), "no column 'doc'.*'sku'"),
+        (TOTALS.rename(columns={"doc": "sku"}).assign(page=range(3)), "no column 'doc'.*'sku'"),
         (TOTALS.assign(satisfied=1), "satisfied=None"),
     ],
 )
