@@ -24,22 +24,27 @@ def inspect(log: "Scan", as_json: bool, quiet: bool) -> None:
     from bayesclick.data.overview import overview
 
     facts = overview(tracked(log, "Reading", quiet))
+    whole = not facts["lone_results"]
     sizes = zip(
         ("pages", "impressions", "queries", "documents", "pairs"),
-        ("page", "impression", "query", "document", "pair"),
+        ("page" if whole else "row", "impression", "query", "document", "pair"),
         strict=True,
     )
     lines = [
         ", ".join(counted(facts[key], thing) for key, thing in sizes),
         f"Results a page: {facts['impressions'] / facts['pages']:.1f} on average, "
-        f"{facts['longest_page']:,} at most",
+        f"{facts['longest_page']:,} at most"
+        if whole
+        else "Each row stands alone, so only a model that needs no whole pages can fit it",
         f"Impressions a pair: {facts['median_impressions']:g} at the median; "
         f"{facts['pairs_that_moved'] / facts['pairs']:.0%} of pairs were shown at several ranks",
     ]
     if facts["clicks"] is not None:
-        lines.append(
-            f"Clicks: {facts['clicks']:,}, on {facts['clicks'] / facts['impressions']:.1%} of "
-            f"impressions; {facts['pages_without_click'] / facts['pages']:.0%} of pages have none, "
+        rate = facts["clicks"] / facts["impressions"]
+        lines.append(f"Clicks: {facts['clicks']:,}, on {rate:.1%} of impressions")
+    if facts["clicks"] is not None and whole:
+        lines[-1] += (
+            f"; {facts['pages_without_click'] / facts['pages']:.0%} of pages have none, "
             f"and {facts['pages_with_several_clicks'] / facts['pages']:.0%} have several"
         )
     if facts["satisfied"] is not None:

@@ -51,6 +51,7 @@ def overview(logs: Iterable[ClickLog]) -> dict[str, Any]:
         "pairs": len(keys),
         **{name: totals.get(name) for name in _OF_CLICKS},
         "longest_page": longest,
+        "lone_results": bool(totals["lone_results"]),
         "median_impressions": float(np.median(counts[0])),
         "pairs_that_moved": int(np.count_nonzero(pair_stats.rank_variance(counts))),
         "features": features,
@@ -63,7 +64,7 @@ def overview(logs: Iterable[ClickLog]) -> dict[str, Any]:
 
 
 def _totals(log: ClickLog) -> dict[str, int]:
-    totals = {"pages": len(log)}
+    totals = {"pages": len(log), "lone_results": log.lone_results}
     if log.click is not None and log.lone_results:
         totals["clicks"] = int(log.click.sum())
     elif log.click is not None:
@@ -143,7 +144,7 @@ def _cautions(facts: dict[str, Any], counts: np.ndarray) -> list[str]:
         "Every page has a click. If pages without one were filtered out, relevance will come out "
         "too high.": facts["pages_without_click"] == 0,
         "Every page has one result. Check that the page column names a whole list of results.": (
-            facts["longest_page"] == 1 and facts["pages_without_click"] is not None
+            facts["longest_page"] == 1 and not facts["lone_results"]
         ),
         "It has one query, so each document gets one relevance.": facts["queries"] == 1,
     }

@@ -224,7 +224,7 @@ def _judge_collisions(
             keys = {"file": found.beginnings(table), "rank": _rank_column(batches, table)}
             keys["id"] = np.repeat(ids[chosen], np.diff(starts)[chosen])
             tables.append(pa.table(keys | compared))
-        owner = overlaps.numberings(tables, sharing.pages)
+        owner = overlaps.numberings(connection, tables, sharing.pages)
         found.overlapping = len(np.unique(owner)) < len(owner)
         found.scattered |= found.overlapping
     if owner.any() and sharing.colliding >= _COLLIDING_SHARE * sharing.shared:

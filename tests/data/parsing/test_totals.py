@@ -1,7 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
+from bayesclick.cli import main
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.overview import overview
@@ -72,6 +74,8 @@ def test_search_console_has_average_positions_and_perhaps_no_documents(tmp_path)
     assert shared.rank.tolist() == [2, 1, 3]
     np.testing.assert_allclose([shared.impressions, shared.click], [[70, 4, 30], [7, 0, 3]])
     facts = overview([log])
+    printed = CliRunner().invoke(main, ["inspect", str(tmp_path)], catch_exceptions=False).output
+    assert "2 rows, 104 impressions" in printed and "Clicks: 10, on 9.6%" in printed
     assert (facts["impressions"], facts["clicks"], facts["fit_to_model"]) == (104, 10, True)
 
 

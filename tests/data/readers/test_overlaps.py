@@ -69,6 +69,15 @@ def test_late_clicks_join_their_pages_whichever_file_comes_first(read, late_page
     assert sum(report.values()) == 2 * late_pages
 
 
+def test_predictions_for_a_stream_have_no_holes_where_repeats_were(tmp_path, monkeypatch):
+    whole = day(100)
+    whole[:240].to_parquet(tmp_path / "a.parquet")
+    whole[160:].to_parquet(tmp_path / "b.parquet")
+    post = bc.PBM().fit(whole)
+    monkeypatch.setattr(chunks, "__defaults__", (150,))
+    np.testing.assert_allclose(post.predict(tmp_path), post.predict(whole))
+
+
 def test_ids_that_start_again_stay_apart_beside_a_repeated_day(read):
     log, _ = read(
         day(60, 0), day(60, 1), day(60, 0)[100:], day(1, 0).assign(page=59, query=2, doc=0)
