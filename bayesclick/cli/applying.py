@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import bayesclick as bc
-from bayesclick.cli import options
+from bayesclick.cli import ads, options
 from bayesclick.cli.models import load
 from bayesclick.cli.outputs import check_outputs, name_of
 from bayesclick.cli.printing import counted, in_command_terms, report_lines, show, tracked
@@ -66,6 +66,10 @@ def predict(
 
     def predicted(chunk: "bc.ClickLog") -> "pd.DataFrame":
         rows, alone = np.sort(chunk.source_rows), chunk.placed(0)
+        if post.model.of_rows and not weights:
+            table = ads.predictions(post, alone)
+            table.insert(0, "row", rows)
+            return table
         if weights:
             table = post.click_weights(alone, **options.given({"clip": clip}))
             report["weights clipped"] += int(table["clipped"].sum())
@@ -197,18 +201,25 @@ def export(
     """Write a grade for each pair that POSTERIOR has seen often enough.
 
     By default the lowest 40% of the pairs get 0, the next 30% get 1, the next 20% get 2, and the
-    best 10% get 3.
+    best 10% get 3. A CRF, a CTR model or an MF without counts writes its table of estimates.
     """
     from bayesclick.data.readers.judgments import topics_path
     from bayesclick.results.export import format_of
 
-    output = output or name_of(posterior) + _EXPORT_SUFFIXES[format or "csv"]
+    post, suffix = load(posterior), _EXPORT_SUFFIXES[format or "csv"]
+    graded = ads.has_judgments(post)
+    output = output or name_of(posterior) + (
+        suffix if graded else suffix.replace("judgments", "estimates")
+    )
     format, chosen = format_of(output, format), options.given(chosen)
     beside = topics_path(Path(output)) if format == "trec" and Path(output).name else None
     check_outputs([output, beside], None, *filter(None, [posterior, chosen.get("request")]))
+    if not graded:
+        show(*ads.export_table(post, output, format, chosen), as_json)
+        return
     if "request" in chosen:
         chosen["request"] = _json_in(chosen["request"])
-    written = load(posterior).export(output, format, **chosen)
+    written = post.export(output, format, **chosen)
     show(asdict(written), map(in_command_terms, repr(written).split("\n")), as_json)
 
 

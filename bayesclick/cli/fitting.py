@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import bayesclick as bc
-from bayesclick.cli import options
-from bayesclick.cli.models import load, model_options, models_named
+from bayesclick.cli import ads, options
+from bayesclick.cli.models import NAMES, load, model_options, models_named
 from bayesclick.cli.outputs import POSTERIOR, check_outputs, name_of
 from bayesclick.cli.printing import counted, distributed, leads, report_lines, show, table_lines
 from bayesclick.errors import DataError
@@ -63,7 +63,13 @@ def demo(output: str | None, as_json: bool, quiet: bool) -> None:
 
 
 @click.command(cls=options.Command, short_help="Fit a model; write its posterior and relevance.")
-@click.option("-m", "--model", type=options.MODEL, default="dbn", help="Default: dbn.")
+@click.option(
+    "-m",
+    "--model",
+    type=click.Choice(NAMES, case_sensitive=False),
+    default="dbn",
+    help="Default: dbn.",
+)
 @click.option(
     "--method",
     type=click.Choice(["svi", "nuts"], case_sensitive=False),
@@ -81,11 +87,10 @@ def fit(log: "Scan", model: str, method: str, settings: dict[str, Any], **run: A
     """
     from bayesclick.inference.state import FitState
 
-    files = _files(log, run)
+    files = _files(log, run, table="weights" if model in ("crf", "ctr") else "relevance")
     program = models_named([model], settings)[model]
-    post = program.fit(
-        options.lean(log, FitState.start(program)), method=method, **_run_options(run)
-    )
+    source = log if model in ads.MODELS else options.lean(log, FitState.start(program))
+    post = program.fit(source, method=method, **_run_options(run))
     _finish(post, files, run["as_json"])
 
 
@@ -102,8 +107,9 @@ def update(posterior: str, log: "Scan", discount: float, **run: Any) -> None:
     LOG is read with the options of the earlier logs, unless you give others. Pages that POSTERIOR
     has seen are left out, and a log that is unlike the earlier ones is refused.
     """
-    files = _files(log, run, posterior)
     post = load(posterior)
+    has_relevance = post.model.of_pages or isinstance(post.model, bc.MF)
+    files = _files(log, run, posterior, table="relevance" if has_relevance else "weights")
     post = post.update(options.lean(log, post.state), discount=discount, **_run_options(run))
     _finish(post, files, run["as_json"])
 
@@ -116,7 +122,7 @@ def update(posterior: str, log: "Scan", discount: float, **run: Any) -> None:
     multiple=True,
     metavar="NAMES",
     callback=options.split_names,
-    help="The models to fit. Default: all.",
+    help="The models to fit. Default: all click models.",
 )
 @click.option("--holdout", type=float, help="The share of pages to score on. Default: 0.25.")
 @click.option("--baseline", is_flag=True, help="Add the click rate by rank as a model.")
@@ -149,32 +155,39 @@ def compare(
 
     if posteriors and (models or settings or holdout is not None):
         raise DataError("Give saved posteriors, or options for models to fit, but not both.")
+    train: Any
+    test: Any
     if posteriors:
         fitted = {path: load(path) for path in posteriors}
-        test = whole(fitted[posteriors[0]].state, log)
+        test = whole(min(fitted.values(), key=lambda post: post.model.of_rows).state, log)
     else:
         programs = models_named(models or options.MODELS, settings)
-        train, test = log.read().split(0.25 if holdout is None else holdout)
+        share = 0.25 if holdout is None else holdout
+        if all(program.of_rows for program in programs.values()):
+            train, test = ads.split(log, share, seed)
+        else:
+            train, test = log.read().split(share)
         with tqdm(programs.items(), "Models", delay=2, disable=quiet, leave=False) as bar:
             fitted = {k: m.fit(train, seed=seed, device=device, progress=False) for k, m in bar}
-    table = bc.compare(fitted, test, baseline=baseline, seed=seed).reset_index()
+    # MF and CTR keep only their own columns, so each saved one reads the file for itself.
+    source = log if posteriors and all(x.model.of_rows for x in fitted.values()) else test
+    table = bc.compare(fitted, source, baseline=baseline, seed=seed).reset_index()
     sums = {name: table[name].map("{:,.1f}".format) for name in ("elpd", "se", "elpd_diff", "dse")}
     lines = [f"On {counted(len(test), 'held-out page')}, best first:"]
     lines += table_lines(table.assign(**sums), 4)
-    facts = {"pages": len(test), "models": table, "report": test.report}
-    show(facts, [*lines, *report_lines(test.report)], as_json)
+    report = test.report if isinstance(test, bc.ClickLog) else {}
+    facts = {"pages": len(test), "models": table, "report": report}
+    show(facts, [*lines, *report_lines(report)], as_json)
 
 
-def _files(log: "Scan", run: dict[str, Any], *inputs: str) -> dict[str, str]:
+def _files(log: "Scan", run: dict[str, Any], *inputs: str, table: str) -> dict[str, str]:
     """Where the posterior and the table go."""
     from bayesclick.results.export.tables import table_format
 
     posterior = run["output"] or name_of(log.path) + POSTERIOR
     files = {"posterior": posterior}
     if run["relevance"] != "":
-        files["relevance"] = (
-            run["relevance"] or f"{posterior.removesuffix(POSTERIOR)}.relevance.csv"
-        )
+        files["relevance"] = run["relevance"] or f"{posterior.removesuffix(POSTERIOR)}.{table}.csv"
         table_format(files["relevance"])
     if leads():
         check_outputs([*files.values(), run["checkpoint"]], log, *inputs)
@@ -193,9 +206,9 @@ def _finish(post: "bc.Posterior", files: dict[str, str], as_json: bool) -> None:
         return
     verbs = ["Replaced" if Path(path).expanduser().exists() else "Wrote" for path in files.values()]
     post.save(files["posterior"])
-    relevance = post.relevance()
+    relevance = post.relevance() if post.model.of_pages else ads.result_table(post)
     escaped = write_table([relevance], files["relevance"]) if "relevance" in files else {}
-    facts, lines = _summary(post, relevance)
+    facts, lines = (_summary if post.model.of_pages else ads.summary)(post, relevance)
     written = [f"{verb} {path}" for verb, path in zip(verbs, files.values(), strict=True)]
     facts |= {"report": post.report | escaped, "files": files}
     show(facts, [*lines, "", *written, *report_lines(escaped)], as_json)

@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 import bayesclick as bc
-from bayesclick.cli import options
+from bayesclick.cli import ads, options
 from bayesclick.errors import DataError
 
+NAMES = (*options.MODELS, *ads.MODELS)
 _OF_THE_GCM = ("user", "doc")
 
 
@@ -27,13 +28,9 @@ def _import_models() -> None:
 
 
 def load(path: str) -> "bc.Posterior":
-    """A saved posterior of a click model."""
+    """A saved posterior."""
     _import_models()
-    post = bc.load(path)
-    if not isinstance(post.model, bc.ClickModel):
-        kind = type(post.model).__name__
-        raise DataError(f"{path} holds the model {kind}, not a click model. Use it from Python.")
-    return post
+    return bc.load(path)
 
 
 def _assignments(_: Any, __: Any, values: tuple[str, ...]) -> dict[str, Any] | None:
@@ -56,6 +53,7 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
     def gathering(**arguments: Any) -> Any:
         settings = {name: arguments.pop(name) for name in ("usual_rank", "fixed", "priors")}
         settings |= {side: arguments.pop(f"{side}_features") for side in _OF_THE_GCM}
+        settings |= {name: arguments.pop(name) for name in ads.OPTIONS}
         return command(settings=options.given(settings), **arguments)
 
     assigning: dict[str, Any] = {"multiple": True, "callback": _assignments}
@@ -71,20 +69,29 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--prior", "priors", metavar="NAME=MEAN,SD", help="On the probit scale.", **assigning
         ),
+        ads.model_options,
     )(gathering)
 
 
-def models_named(names: Iterable[str], settings: dict[str, Any]) -> dict[str, "bc.ClickModel"]:
+def models_named(names: Iterable[str], settings: dict[str, Any]) -> dict[str, Any]:
     """The models by their names in lower case. Features go to the GCM alone."""
     names = [name.lower() for name in names]
-    if unknown := [name for name in names if name not in options.MODELS]:
-        raise DataError(f"There is no model {unknown[0]!r}. Use {', '.join(options.MODELS)}.")
+    if unknown := [name for name in names if name not in NAMES]:
+        raise DataError(f"There is no model {unknown[0]!r}. Use {', '.join(NAMES)}.")
+    ads.check_settings(names, settings)
+    given, settings = settings, {k: v for k, v in settings.items() if k not in ads.OPTIONS}
+    if {*names} <= {*ads.MODELS} and settings.keys() - {"priors"}:
+        raise DataError(
+            "--fix, --usual-rank and --user-features or --doc-features are for click models."
+        )
     common = {name: value for name, value in settings.items() if name not in _OF_THE_GCM}
     if common != settings and "gcm" not in names:
         raise DataError("Only the GCM takes features. Add --model gcm.")
     _import_models()
     classes = {name.lower(): name for name in dir(bc)}
     return {
-        name: getattr(bc, classes[name])(**(settings if name == "gcm" else common))
+        name: ads.model_named(name, given)
+        if name in ads.MODELS
+        else getattr(bc, classes[name])(**(settings if name == "gcm" else common))
         for name in names
     }

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 MODELS = ("pbm", "ubm", "cascade", "dcm", "ccm", "sdbn", "dbn", "gcm")
-MODEL = click.Choice(MODELS, case_sensitive=False)
 
 
 class Command(click.Command):
@@ -155,7 +154,7 @@ def lean(log: "Scan", fit: "FitState") -> Iterator["ClickLog"]:
     Features can be most of a file.
     """
     options = {*fit.memory.reading.options, *log.options}
-    if fit.model.features or {"categorical", "numeric"} & options:
+    if not fit.model.of_pages or fit.model.features or {"categorical", "numeric"} & options:
         yield from fit.chunks(log)
         return
     chunks = fit.chunks(replace(log, options=log.options | {"features": []}))

@@ -8,9 +8,15 @@ import pandas as pd
 from scipy import sparse
 
 from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.readers.flat import given_name
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.marginals import has_covariance, shared_marginal, was_observed
+from bayesclick.inference.guide.marginals import (
+    Gaussian,
+    has_covariance,
+    shared_marginal,
+    was_observed,
+)
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import (
     BIAS,
@@ -24,6 +30,7 @@ from bayesclick.inference.terms import (
 from bayesclick.results import summaries
 
 DEEPEST_LISTED = 1000
+_ONE_IMPRESSION = 0.25  # the most precision that it gives a weight on the log odds
 _DEEPEST_GRID = 100  # a table by rank and last click grows with the square
 
 
@@ -91,9 +98,43 @@ def weight_table(fit: FitState, level: float) -> pd.DataFrame:
         for predictor in fit.guide.predictors
         for term, labels, design in effects(fit, predictor)
     ]
+    for predictor, name, labels, (mean, variance, _) in _component_effects(fit):
+        ids = {"score": predictor, "feature": name, "value": pd.Series(labels, dtype=object)}
+        parts.append(
+            pd.DataFrame(ids | summaries.of_marginal("identity", Gaussian(mean, variance), level))
+        )
     if not parts:
         raise DataError(f"{type(fit.model).__name__} has no weights that can be listed.")
     return pd.concat(parts, ignore_index=True)
+
+
+def _component_effects(fit: FitState) -> Iterator[tuple[str, str, list[object], np.ndarray]]:
+    """The predictor, feature, labels and `Component.effects` of the weights that have data."""
+    for table, component in fit.guide.components.items():
+        for name, values in component.effects().items():
+            labels: list[object] = ["per sd", None] if name in fit.encoder.scalings else [""]
+            if name in fit.encoder.vocabularies:
+                labels = fit.encoder.vocabularies[name].values.to_pylist()
+            seen = np.flatnonzero(values[2] > 0)
+            yield (
+                table.partition(".")[0],
+                given_name(name).strip(),
+                [labels[i] for i in seen],
+                values[:, seen],
+            )
+
+
+def seen_once(fit: FitState, table: pd.DataFrame) -> np.ndarray:
+    """Which rows of a table of CTR's weights could be of a value that had one impression."""
+    rare = {
+        (name, str(label))
+        for _, name, labels, values in _component_effects(fit)
+        for label, precision in zip(labels, values[2], strict=True)
+        if precision <= _ONE_IMPRESSION
+    }
+    return np.array(
+        [(k, str(v)) in rare for k, v in zip(table["feature"], table["value"], strict=True)]
+    )
 
 
 def effects(

@@ -115,6 +115,16 @@ class FieldModel(Component):
             return [_NOTHING_LEARNED]
         return [] if self.term.additive else [_NO_INTERACTIONS]
 
+    def effects(self) -> dict[str, np.ndarray]:
+        if (main := self.main) is None:
+            return {}
+        values = np.array([main.mean, main.posterior.variance, main.site.diagonal])
+        return dict(
+            zip(
+                (" intercept", *self.term.fields), np.split(values, main.starts[1:], 1), strict=True
+            )
+        )
+
     def learned_precisions(self) -> dict[str, tuple[float, np.ndarray]]:
         if (main := self.main) is None:
             return {}

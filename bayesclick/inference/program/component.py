@@ -85,6 +85,10 @@ class Component(ABC):
         """[draw, row]: joint draws. A point estimate gives one, which stands for all."""
         return self.at(rows)[:1]
 
+    def effects(self) -> dict[str, np.ndarray]:
+        """By feature: [3, global code] means, variances and site precisions of its weights."""
+        return {}
+
     def learned_precisions(self) -> dict[str, tuple[float, np.ndarray]]:
         """By name: a prior precision, and the share of each weight's that the log determines."""
         return {}

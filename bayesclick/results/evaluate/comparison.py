@@ -105,9 +105,9 @@ def _readings(
     posteriors: Mapping[Any, Posterior], reader: Posterior, source: Any
 ) -> Iterator[tuple[ClickLog, Sequence[ClickLog]]]:
     """Each chunk, and what each posterior is to read for it."""
-    if not reader.model.of_rows or _has_pairs(reader):
+    if not reader.model.of_rows:
         return ((x, [x] * len(posteriors)) for x in inputs.clicked(reader.state, source))
-    # CTR models alone: each keeps only its own fields, so each reads the source.
+    # MF and CTR each keep only their own columns, so each reads the source.
     count = len(posteriors)
     sources = tee(source, count) if isinstance(source, Iterator) else [source] * count
     each = map(inputs.clicked, (post.state for post in posteriors.values()), sources)
