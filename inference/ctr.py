@@ -1,46 +1,29 @@
-"""The figures of models/ctr.md and models/composition.md, all through `bc.CTR`.
+"""The figures of inference/ads.md for CTR and for composed models, all through `bc.CTR`.
 
-    OMP_NUM_THREADS=1 python inference/ctr.py FRAPPE PEER_PYTHON [--parts ablation speed ...]
+    OMP_NUM_THREADS=1 python inference/ctr.py PART... [--frappe FOLDER] [--peer PYTHON]
 
-FRAPPE is a folder with train.parquet, valid.parquet and test.parquet, each with `click` and
-Frappe's ten fields as integers. models/ctr.md says where they come from, and how the training file
-is rebuilt. PEER_PYTHON is an interpreter that has torch-rechub and pyarrow. Times are CPU seconds.
+FOLDER has train.parquet, valid.parquet and test.parquet, each with `click` and Frappe's ten fields
+as integers. inference/ads.md says where they come from, and how the training file is rebuilt. The
+parts `intervals` and `composition` need no data. `speed` needs an interpreter that has torch-rechub
+and pyarrow. Times are CPU seconds.
 """
 
 import argparse
 import subprocess
 import time
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
+from scipy.special import expit, ndtr
 
 import bayesclick as bc
+from bayesclick.nn import BACKBONES
 
 SEEDS = 0, 1, 2
-ABLATION = {
-    "FM": (bc.CTR("fm"), SEEDS),
-    "FM + CL4CTR": (bc.CTR("fm", contrastive=bc.CL4CTR()), SEEDS),
-    "FM + alignment": (bc.CTR("fm", contrastive=bc.CL4CTR(alpha=0, uniformity=False)), SEEDS),
-    "FM + alignment + uniformity": (bc.CTR("fm", contrastive=bc.CL4CTR(alpha=0)), SEEDS),
-    "FM + contrastive": (bc.CTR("fm", contrastive=bc.CL4CTR(beta=0)), SEEDS),
-    "FM + CL4CTR, beta 0.02": (bc.CTR("fm", contrastive=bc.CL4CTR(beta=0.02)), SEEDS[:1]),
-    "FwFM": (bc.CTR("fwfm"), SEEDS),
-    "DeepFM": (bc.CTR("deepfm"), SEEDS),
-    "FwFM + CL4CTR": (bc.CTR("fwfm", contrastive=bc.CL4CTR()), SEEDS[:1]),
-    "LR": (bc.CTR("lr"), SEEDS[:1]),
-    "DCN-V2": (bc.CTR("dcnv2"), SEEDS[:1]),
-}
-SETTINGS = [
-    {"alpha": 0, "beta": 0},
-    {},
-    *({"mask": mask} for mask in ("random", "feature")),
-    {"rate": 0.2},
-    {"alpha": 1},
-    {"beta": 0.02},
-    {"encoder": "cross"},
-]
+CONTRASTIVE = {"plain": None, "CL4CTR": {}, "CL4CTR, the paper's": {"alpha": 1, "beta": 0.01}}
 
 # One epoch, timed over its steps alone, on tensors that are ready: faster than its own trainer.
 PEER = """
@@ -78,35 +61,83 @@ def show(title, table):
     print(f"\n{title}\n{table.round(4).to_string()}", flush=True)
 
 
-def ablation(train, valid, test, **_):
+def frappe(folder):
+    return [pd.read_parquet(folder / f"{name}.parquet") for name in ("train", "valid", "test")]
+
+
+def one_fit(folder, device, job):
     """Training stops on the validation rows. The test rows decide nothing."""
+    (train, valid, test), (backbone, variant, seed) = frappe(folder), job
+    settings = CONTRASTIVE[variant]
+    model = bc.CTR(backbone, contrastive=None if settings is None else bc.CL4CTR(**settings))
+    post, seconds = timed_fit(model, train, valid=valid, seed=seed, device=device)
     counts = [test[k].map(train[k].value_counts()).fillna(0) for k in test if k != "click"]
-    rarest = pd.cut(np.min(counts, axis=0), [0, 10, 20, 40, 100, 500, np.inf], right=False)
-    by_frequency = pd.DataFrame({"rows": rarest.value_counts()})
-    for name, (model, seeds) in ABLATION.items():
-        runs, losses = [], 0
-        for seed in seeds:
-            post, seconds = timed_fit(model, train, valid=valid, seed=seed)
-            scores = {f"valid {k}": x for k, x in figures(post, valid).items()}
-            runs.append(scores | figures(post, test) | {"seconds": seconds})
-            losses -= np.log(np.abs(post.predict(test) + test.click - 1).clip(1e-6)) / len(seeds)
-        show(f"{name}, {len(seeds)} seeds", pd.DataFrame(runs).agg(["mean", "min", "max"]))
-        by_frequency[name] = losses.groupby(rarest, observed=False).mean()
-    show("Test log loss by the training count of a row's rarest value", by_frequency)
+    found = {"backbone": backbone, "variant": variant, "seed": seed, "seconds": seconds}
+    found |= {f"valid {k}": x for k, x in figures(post, valid).items()} | figures(post, test)
+    return found | {"rare loss": figures(post, test[np.min(counts, axis=0) < 20])["loss"]}
 
 
-def settings(train, valid, **_):
-    """CL4CTR's settings one at a time, on a quarter of the training rows."""
-    train, table = train.sample(frac=0.25, random_state=0), {}
-    for changed in SETTINGS:
-        model = bc.CTR("fm", contrastive=bc.CL4CTR(**changed))
-        post, seconds = timed_fit(model, train, valid=valid[:20_000])
-        table[str(changed)] = figures(post, valid[20_000:]) | {"seconds": seconds}
-    show("Settings, on validation rows that did not stop the training", pd.DataFrame(table).T)
+def backbones(folder, device, workers, only, **_):
+    names = only or [name for name in BACKBONES if name != "lr"]
+    jobs = [(name, variant, seed) for seed in SEEDS for variant in CONTRASTIVE for name in names]
+    with get_context("spawn").Pool(workers) as pool:
+        runs = pd.DataFrame(pool.imap_unordered(partial(one_fit, folder, device), jobs))
+    groups = runs.drop(columns="seed").groupby(["backbone", "variant"])
+    show("Means of three seeds", groups.mean().assign(**{"sd of loss": groups["loss"].std()}))
 
 
-def speed(train, valid, folder, peer, **_):
+def default(folder, **_):
+    runs = [one_fit(folder, "cpu", ("fwfm", "plain", seed)) for seed in SEEDS]
+    show("The default model", pd.DataFrame(runs).select_dtypes("number").agg(["mean", "std"]))
+
+
+def traffic(count, seed, interaction=0.0, noise=0.0, ads=5000):
+    """Rows with Zipf-distributed ads, and their true click rates."""
+    rng, often = np.random.default_rng(seed), 1 / np.arange(1, ads + 1)
+    ad, site = rng.choice(ads, count, p=often / often.sum()), rng.integers(20, size=count)
+    logit = -2 + rng.normal(0, 0.7, ads)[ad] + rng.normal(0, 0.5, 20)[site]
+    logit += interaction * (rng.normal(size=(ads, 2))[ad] * rng.normal(size=(20, 2))[site]).sum(1)
+    truth = expit(logit + noise * rng.normal(size=(ads, 20))[ad, site])
+    return pd.DataFrame({"ad": ad, "site": site, "click": rng.random(count) < truth}), truth
+
+
+def intervals(count=120_000, **_):
+    """How often 90% intervals hold the true click rate, by the ad's count in the training rows."""
+    worlds = {
+        "main effects": ({}, "fwfm", count),
+        "the same, in 60 parts": ({}, "fwfm", 2000),
+        "an interaction of rank 2": ({"interaction": 0.5}, "fwfm", count),
+        "the same, in 12 parts": ({"interaction": 0.5}, "fwfm", 10_000),
+        "the same, IPNN": ({"interaction": 0.5}, "ipnn", count),
+        "a weak one": ({"interaction": 0.15}, "fwfm", count),
+        "noise for each ad and site": ({"noise": 0.3}, "fwfm", count),
+    }
+    runs = {}
+    for name, (world, backbone, size) in worlds.items():
+        for seed in SEEDS:
+            rows, truth = traffic(count + 10_000, seed, **world)
+            train, test, p = rows[:count], rows[count:], truth[count:]
+            post = bc.CTR(backbone).fit(train[:size], progress=False)
+            for start in range(size, count, size):
+                post = post.update(train[start : start + size], progress=False)
+            table, q = post.predict_interval(test), post.predict(test)
+            hit = (table["lower"] < p) & (p < table["upper"])
+            seen = test["ad"].map(train["ad"].value_counts()).fillna(0).to_numpy()
+            bands = hit.groupby(
+                pd.cut(seen, [0, 10, 100, 1000, np.inf], right=False), observed=False
+            )
+            regret = np.mean(p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q)))
+            runs[name, seed] = {
+                "all": hit.mean(),
+                **bands.mean().rename(str),
+                "excess loss": regret,
+            }
+    show("Coverage", pd.DataFrame(runs).T.groupby(level=0, sort=False).mean())
+
+
+def speed(folder, peer, **_):
     """A whole `fit` of one epoch: reading the frame and the last pass over it are counted too."""
+    train, valid, _ = frappe(folder)
 
     def rate(backbone, rows, valid=valid[:1000], **options):
         model = bc.CTR(backbone, epochs=1, **options)
@@ -130,12 +161,13 @@ def speed(train, valid, folder, peer, **_):
     show("Training rows per CPU second", pd.Series(table).round(-2).astype(int))
 
 
-def update(train, valid, **_):
+def update(folder, **_):
+    train, valid, _ = frappe(folder)
     train, model = train.sample(frac=1, random_state=0), bc.CTR()
     half, table = len(train) // 2, {}
     post = model.fit(train[:half], progress=False)
     table["half of the rows"] = figures(post, valid)
-    for count in (10, 1000, 10_000, half):
+    for count in (10_000, half):
         later = post.update(train[half : half + count], progress=False)
         table[f"updated with {count:,} more"] = figures(later, valid)
     for part in range(5):
@@ -169,8 +201,8 @@ def shop(seed, queries=400, docs=2000, pages=30_000):
         order = np.argsort(-marginals[pool] + rng.normal(0, 0.7, pool.shape))[:, :10]
         rows = pairs.take(np.take_along_axis(pool, order, 1).ravel()).reset_index(drop=True)
         rows["page"], rows["rank"] = rows.index // 10, rows.index % 10 + 1
-        chance = rows.pop("relevance") * rows["rank"] ** -0.7
-        return rows.assign(click=(rng.random(len(rows)) < chance).astype(int))
+        probability = rows.pop("relevance") * rows["rank"] ** -0.7
+        return rows.assign(click=(rng.random(len(rows)) < probability).astype(int))
 
     return log(pages, np.arange(20)), log(5000, np.arange(20, 30)), pairs
 
@@ -200,16 +232,18 @@ def composition(**_):
     show("Means", pd.DataFrame(runs).T.groupby(level=0, sort=False).mean())
 
 
-PARTS = {part.__name__: part for part in (ablation, settings, speed, update, composition)}
+PARTS = {x.__name__: x for x in (intervals, default, backbones, update, speed, composition)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path, metavar="FRAPPE")
-    parser.add_argument("peer", metavar="PEER_PYTHON")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--frappe", dest="folder", type=Path)
+    parser.add_argument("--peer")
+    parser.add_argument("--device", default="cpu", help="for `backbones`")
+    parser.add_argument("--workers", type=int, default=1, help="for `backbones`")
+    parser.add_argument("--only", nargs="+", help="for `backbones`: just these")
     given = parser.parse_args()
-    data = {k: pd.read_parquet(given.folder / f"{k}.parquet") for k in ("train", "valid", "test")}
     for name in given.parts:
-        PARTS[name](**data, folder=given.folder, peer=given.peer)
+        PARTS[name](**vars(given))

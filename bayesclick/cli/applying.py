@@ -206,19 +206,20 @@ def export(
     from bayesclick.data.readers.judgments import topics_path
     from bayesclick.results.export import format_of
 
-    post, suffix = load(posterior), _EXPORT_SUFFIXES[format or "csv"]
+    format, chosen = format_of(output, format) if output else format or "csv", options.given(chosen)
+    inputs = [posterior, *filter(None, [chosen.get("request")])]
+    if "request" in chosen:
+        chosen["request"] = _json_in(chosen["request"])
+    post, suffix = load(posterior), _EXPORT_SUFFIXES[format]
     graded = ads.has_judgments(post)
     output = output or name_of(posterior) + (
         suffix if graded else suffix.replace("judgments", "estimates")
     )
-    format, chosen = format_of(output, format), options.given(chosen)
     beside = topics_path(Path(output)) if format == "trec" and Path(output).name else None
-    check_outputs([output, beside], None, *filter(None, [posterior, chosen.get("request")]))
+    check_outputs([output, beside], None, *inputs)
     if not graded:
         show(*ads.export_table(post, output, format, chosen), as_json)
         return
-    if "request" in chosen:
-        chosen["request"] = _json_in(chosen["request"])
     written = post.export(output, format, **chosen)
     show(asdict(written), map(in_command_terms, repr(written).split("\n")), as_json)
 

@@ -33,7 +33,9 @@ from bayesclick.models.base import Model, names
 from bayesclick.nn import BACKBONES, CL4CTR
 from bayesclick.results.posterior import Posterior
 
-_PENALTY, _PENALTIES = 2.0, {"fwfm": 6.0, "fmfm": 6.0, "dcnv2": 10.0}
+# For each backbone: the penalty on its embeddings, and its layers' share of their learning rate.
+_TRAINING = {"fwfm": (6.0, 1.0), "fmfm": (6.0, 1.0), "dcnv2": (10.0, 1.0)}
+_USUAL_TRAINING = 2.0, 1.0
 _WIDEST = 4096
 _OWN = "own module"
 _ODDS_OF_SAMPLING = "\0sampling odds"
@@ -164,11 +166,13 @@ class CTR(Model):
 
     def _config(self) -> TrainingConfig:
         name = _OWN if callable(self.backbone) else self.backbone
+        penalty, layer_rate = _TRAINING.get(name, _USUAL_TRAINING)
         return TrainingConfig(
             self._build,
             own=name == _OWN,
             contrastive=self.contrastive,
-            penalty=_PENALTIES.get(name, _PENALTY) if self.penalty is None else self.penalty,
+            penalty=penalty if self.penalty is None else self.penalty,
+            layer_rate=layer_rate,
             learning_rate=self.learning_rate,
             batch_size=self.batch_size,
             epochs=self.epochs,

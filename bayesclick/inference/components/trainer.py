@@ -40,6 +40,8 @@ class TrainingConfig:
         Whether the module is the user's, so that nothing can be assumed of it.
     penalty
         The precision of the Gaussian penalty on embeddings.
+    layer_rate
+        The default learning rate of all other weights, as a share of the embeddings'.
     learning_rate, batch_size
         None sets them by the size of the data.
     """
@@ -48,6 +50,7 @@ class TrainingConfig:
     own: bool = False
     contrastive: CL4CTR | None = None
     penalty: float = 2.0
+    layer_rate: float = 1.0
     learning_rate: float | None = None
     batch_size: int | None = None
     epochs: int = 100
@@ -127,6 +130,7 @@ class Trainer:
         rows = len(self.data.rows)
         share = float(np.clip((rows / _FULL_RATE_ROWS) ** 0.5, 0.25, 1))
         rate = _LINEAR_RATE if embedded and weight.shape[-1] == 1 else _RATE * share
+        rate *= 1 if embedded else self.config.layer_rate
         penalty = self.config.penalty if embedded or earlier is not None else 0.0
         return Adam(weight, self.config.learning_rate or rate, penalty, earlier, rows, self.size)
 

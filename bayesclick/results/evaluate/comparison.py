@@ -111,7 +111,8 @@ def _readings(
     count = len(posteriors)
     sources = tee(source, count) if isinstance(source, Iterator) else [source] * count
     each = map(inputs.clicked, (post.state for post in posteriors.values()), sources)
-    return ((copies[0], copies) for copies in zip(*each, strict=True))
+    first = [post is reader for post in posteriors.values()].index(True)
+    return ((copies[first], copies) for copies in zip(*each, strict=True))
 
 
 def _encoded(
