@@ -304,6 +304,9 @@ def without_repeats(log: ClickLog) -> ClickLog:
     """The log without the pages that repeat those of an earlier file."""
     if log.page_files is None or not log.has_page_ids:
         return log
-    query = np.repeat(log.query.codes.astype(np.int64), np.diff(log.starts))
-    batches, order = batches_of(log, scrambled(query << 32 | log.doc.codes).astype(np.uint32))
+    query, doc = (
+        scrambled(np.arange(len(ids.values)) * 2 + odd).astype(np.uint32).take(ids.codes)
+        for odd, ids in enumerate((log.query, log.doc))
+    )
+    batches, order = batches_of(log, doc ^ query.repeat(np.diff(log.starts)))
     return Repeats(Batches(), batches).removed_from(log, order)

@@ -103,5 +103,6 @@ def test_a_log_treated_as_large_may_have_any_shape(name, click, pages, monkeypat
     monkeypatch.setattr(update, "_LARGE_PAGES", 1)
     monkeypatch.setattr(sharding, "_RESULTS_A_THREAD", 1)
     log = known("DBN", pages)[0].assign(click=click)
-    chances = getattr(bc, name)().fit(log).update(log).predict(log)[log["rank"] == 1]
+    post = getattr(bc, name)().fit(log, force=True).update(log.assign(page=log["page"] + pages))
+    chances = post.predict(log)[log["rank"] == 1]
     assert (np.abs(chances - click) < 0.5).all()

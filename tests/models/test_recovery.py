@@ -155,4 +155,4 @@ def test_observed_satisfaction_sharpens_dbn():
     assert with_signs.estimates("signal_if_satisfied")["mean"].item() == pytest.approx(
         0.7, abs=0.06
     )
-    assert with_signs.update(log).score(log)["log_likelihood"] > -0.5
+    assert with_signs.update(log.assign(page=-1 - log["page"])).score(log)["log_likelihood"] > -0.5

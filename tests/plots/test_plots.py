@@ -86,7 +86,7 @@ def test_ids_stay_text():
 
 def test_a_log_without_clicks_can_be_drawn():
     frame = pd.DataFrame({"page": [0], "doc": ["a"], "click": [0]})
-    post = bc.PBM().fit(frame)
+    post = bc.PBM().fit(frame, force=True)
     assert list(bc.plots.calibration(post, frame).lines[-1].get_ydata()) == [0]
     assert len(bc.plots.check(post, frame)) == 3
 

@@ -84,7 +84,7 @@ def test_ids_that_would_share_a_label_stay_apart():
     frame = pd.DataFrame(
         {"page": [1, 2], "query": ["a | b", "a"], "doc": ["c", "b | c"], "click": 1}
     )
-    assert len(set(bc.PBM().fit(frame).to_arviz(frame).posterior["pair"].values)) == 2
+    assert len(set(bc.PBM().fit(frame, force=True).to_arviz(frame).posterior["pair"].values)) == 2
 
 
 def test_the_prior_and_the_learned_scales_are_there():
