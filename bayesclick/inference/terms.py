@@ -153,6 +153,17 @@ class UsualRank(Term):
 
 
 @dataclass(frozen=True)
+class QuerySlope(Term):
+    """For each query, a slope on the usual rank: how much better or worse the ranker does there."""
+
+    def levels(self, rows: EncodedLog) -> np.ndarray:
+        return rows.levels["query"]
+
+    def lookup(self, column: Column) -> Lookup:
+        return column("query"), column("usual_rank")
+
+
+@dataclass(frozen=True)
 class Rank(Term):
     """A weight for each rank."""
 
@@ -192,6 +203,7 @@ def _first_cell(bucket: Any) -> Any:
 BIAS = Term("bias", scale=1.0)
 USUAL_RANK = UsualRank("usual_rank", scale=1.0, anchored=True)
 QUERY = Feature("query")
+QUERY_SLOPE = QuerySlope("query_slope")
 PAIR = Feature("pair")
 RANK = Rank("rank", scale=1.0)
 RANK_AND_LAST_CLICK = RankAndLastClick("rank_and_last_click", scale=1.0)
@@ -199,10 +211,10 @@ RANK_AND_LAST_CLICK = RankAndLastClick("rank_and_last_click", scale=1.0)
 
 @dataclass(frozen=True)
 class LinearPredictor:
-    """One named score: the sum of its terms, through a link.
+    """A named sum of terms, through a link.
 
-    A head with `PAIR` is *local*. The guide then keeps each pair's total of bias, usual rank,
-    query and pair, with the first three as that total's prior mean.
+    One with `PAIR` is *local*. The guide then keeps each pair's total of the bias, the usual rank,
+    the query's effects and the pair's own weight, with all but the last as its prior mean.
     """
 
     name: str
@@ -228,9 +240,15 @@ class LinearPredictor:
         return tuple(term for term in self.terms if term.name in inside)
 
     @cached_property
+    def query_terms(self) -> tuple[Term, ...]:
+        """Weights for each query that act through a pair's prior mean, the intercept first."""
+        found = (self.term(term.name) for term in (QUERY, QUERY_SLOPE) if self.local)
+        return tuple(term for term in found if term is not None)
+
+    @cached_property
     def direct_terms(self) -> tuple[Term, ...]:
-        """Shared weights that are added to the score itself."""
-        inside = (BIAS.name, USUAL_RANK.name, QUERY.name, PAIR.name) if self.local else ()
+        """Shared weights that are added to the predictor itself."""
+        inside = {term.name for term in (*self.centre_terms, *self.query_terms, PAIR)}
         return tuple(
             term for term in self.terms if term.name not in inside and not term.is_component
         )

@@ -75,7 +75,10 @@ def update(
 
     usable, left_out = model.usable(rows)
     likelihood = LIKELIHOODS[model.coupling](model, usable, variables, rng, options.device)
-    elbo, exposure = ELBO(likelihood, old, whole), collective.all_reduce(likelihood.exposure())
+    exposed = float(discount * guide.exposed + arriving)
+    share = arriving / max(exposed, 1) if start is guide else 0.0
+    elbo = ELBO(likelihood, old, whole, start.precisions, share)
+    exposure = collective.all_reduce(likelihood.exposure())
     earlier = old_pairs if start is guide else start.settled
     point, precisions = _starting_point(guide, start, variables)
     parameters = elbo.initial_parameters(point, precisions, shown, exposure[1], earlier)
@@ -84,7 +87,7 @@ def update(
     guide = replace(
         guide,
         exposure=discount * guide.exposure + exposure,
-        exposed=float(discount * guide.exposed + arriving),
+        exposed=exposed,
         pending=0 if whole else pending,
     )
     guide = _learned(guide, elbo.variables, stored, optimum, whole)
@@ -173,7 +176,7 @@ def _with_other_queries(
     system = NewtonSystem(variables, touched, guide.precisions)
     precision, inverse_root = np.diag(system.prior), np.linalg.inv(guide.covariance_factor)
     precision[:known, :known] = inverse_root.T @ inverse_root
-    others = (precision - system.block) / collective.size
+    others = (precision - system.schur) / collective.size
 
     point = np.r_[marginals.totals.ravel(), guide.mean]
     gradient = variables.split(

@@ -94,9 +94,11 @@ def _fit_to_sites(
     )
     local_block = variables.local_blocks(parameters.local_precision, parameters.precisions)[k]
     totals, shared = variables.split(parameters.mean)
-    weight = (local_block.evidence * local_block.shrinkage).clip(1e-9)
+    weight = (local_block.site_precision * local_block.shrinkage).clip(1e-9)
     before = component.at(rows)[0]
-    values = before + local_block.pull(totals[k] - variables.centre(k, shared)) / weight
+    values = (
+        before + local_block.prior_precision_times(totals[k] - variables.centre(k, shared)) / weight
+    )
     wanted, weights = (
         torch.tensor(x, dtype=torch.float32, device=options.device) for x in (values, weight)
     )

@@ -85,7 +85,7 @@ class FixedDraw:
         queries = queries_of(known[block.queries.starts])
         at = np.searchsorted(queries, queries_of(keys)).clip(max=len(queries) - 1)
         pair_precision = block.pair_precision * (queries[at] == queries_of(keys))
-        precision = block.query_precision + pair_precision * block.queries.sizes[at]
+        precision = block.intercept_precision + pair_precision * block.queries.sizes[at]
         centre, centre_variance = self._prior_centres(k, rows)
         query, doc = encoder.ids("query", queries_of(keys)), encoder.ids("doc", docs_of(keys))
         totals[new] = (

@@ -1,12 +1,18 @@
-"""The local tier of one head: a Gaussian over pairs' totals, tied together within each query.
+"""The Gaussian over one predictor's pair totals, given the shared weights.
 
-A total is its centre (bias and usual rank), plus its query's weight, plus its own. The query's
-weight is integrated out, so every operation is linear in the number of pairs. Arrays have the
-pair as their last dimension.
+A pair's total is t = centre + z'u + e. The effects u of its query are an intercept and perhaps a
+slope, with the prior precisions lambda, and e has the prior precision tau. With the site precision
+d, the shrinkage r = tau / (tau + d) and A = diag(lambda) + sum_pairs d r z z', Woodbury's identity
+gives the covariance within a query:
+
+    Cov(t) = diag(1 / (tau + d)) + (r z)' A^-1 (r z).
+
+So every operation is linear in the number of pairs, which are the last dimension of each array.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -37,26 +43,81 @@ class Queries:
         return sparse.csr_array(cells, shape)
 
 
+class QueryEffect(NamedTuple):
+    """A weight for each query, with its prior precision and each pair's `covariate` (None: 1)."""
+
+    precision: float
+    covariate: np.ndarray | None = None
+
+
+class Direction(NamedTuple):
+    """A combination of a query's effects that is independent of the other combinations.
+
+    Attributes
+    ----------
+    covariate
+        [pair]: how much it adds to each total; None for 1.
+    coefficients
+        [effect, query]: how much it adds to each effect.
+    variance
+        [query].
+    """
+
+    covariate: np.ndarray | None
+    coefficients: np.ndarray
+    variance: np.ndarray
+
+
+def _times(values: np.ndarray, covariate: np.ndarray | None) -> np.ndarray:
+    return values if covariate is None else values * covariate
+
+
 @dataclass(frozen=True)
 class LocalBlock:
-    """Given the shared weights: the prior's two precisions, and each pair's `evidence`.
+    """The prior's precisions, and each pair's `site_precision`.
 
-    `doubt` is the variance of the pairs' prior means, where factors are part of those. `overlap`
-    is the share of their evidence about a query that its pairs have in common: in a chain, a page
-    with no click says little of how attractive they all are.
+    Attributes
+    ----------
+    prior_mean_variance
+        The variance of the pairs' prior means, where a component is part of those.
+    overlap
+        The share of their information about a query that its pairs have in common. In a chain, a
+        page with no click says less of how attractive they all are than its results do one by one.
     """
 
     queries: Queries
-    evidence: np.ndarray
+    site_precision: np.ndarray
     pair_precision: float
-    query_precision: float
+    effects: tuple[QueryEffect, ...]
     prior_mean_variance: np.ndarray | float = 0.0
     overlap: float = 0.0
 
+    def _directions(self, weight: np.ndarray) -> list[Direction]:
+        """Gram-Schmidt on the effects, for the precision diag(lambda) + sum weight z z'."""
+        found: list[Direction] = []
+        precisions = np.array([effect.precision for effect in self.effects])[:, None]
+        for unit, (_, original) in zip(np.eye(len(self.effects)), self.effects, strict=True):
+            covariate, coefficients = original, unit[:, None]
+            for earlier in found:
+                share = self.queries.sum(_times(_times(weight, original), earlier.covariate))
+                share *= earlier.variance
+                removed = _times(self.queries.spread(share), earlier.covariate)
+                covariate = (1 if covariate is None else covariate) - removed
+                coefficients = coefficients - share * earlier.coefficients
+            precision = self.queries.sum(_times(_times(weight, covariate), covariate))
+            precision += (precisions * coefficients**2).sum(0)
+            found.append(Direction(covariate, coefficients, 1 / precision))
+        return found
+
+    @property
+    def intercept_precision(self) -> float:
+        """The prior precision of a query's intercept: infinite if it has none."""
+        return next((x.precision for x in self.effects if x.covariate is None), np.inf)
+
     @cached_property
     def conditional_variance(self) -> np.ndarray:
-        """A total's variance, given its query's weight."""
-        return 1 / (self.evidence + self.pair_precision)
+        """A total's variance, given its query's effects."""
+        return 1 / (self.site_precision + self.pair_precision)
 
     @cached_property
     def shrinkage(self) -> np.ndarray:
@@ -64,59 +125,100 @@ class LocalBlock:
         return self.pair_precision * self.conditional_variance
 
     @cached_property
-    def query_conditional_variance(self) -> np.ndarray:
-        """A query weight's variance if its pairs' evidence did not overlap."""
-        return 1 / (self.query_precision + self.queries.sum(self.evidence * self.shrinkage))
+    def _site_directions(self) -> list[Direction]:
+        return self._directions(self.site_precision * self.shrinkage)
+
+    @cached_property
+    def _posterior_directions(self) -> list[Direction]:
+        """Wider than the sites alone imply, where their information overlaps."""
+        if not self.overlap:
+            return self._site_directions
+        weight = self.site_precision * self.shrinkage
+        return self._directions(weight * (1 - self.overlap * self.shrinkage))
+
+    @cached_property
+    def _prior_directions(self) -> list[Direction]:
+        """Those given the totals themselves."""
+        return self._directions(np.full(len(self.site_precision), self.pair_precision))
+
+    @cached_property
+    def loadings(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The low-rank part of the covariance: [pair] loadings, with their [query] variances."""
+        return [(_times(self.shrinkage, x.covariate), x.variance) for x in self._site_directions]
 
     @cached_property
     def query_variance(self) -> np.ndarray:
-        if not self.overlap:
-            return self.query_conditional_variance
-        common = self.overlap * self.queries.sum(self.evidence * self.shrinkage**2)
-        return 1 / (1 / self.query_conditional_variance - common)
+        """[pair]: the variance of what its query's effects add to a pair's prior mean."""
+        parts = [
+            _times(_times(self.queries.spread(x.variance), x.covariate), x.covariate)
+            for x in self._posterior_directions
+        ]
+        return sum(parts[1:], parts[0]) if parts else np.zeros_like(self.site_precision)
 
     @cached_property
     def variance(self) -> np.ndarray:
-        return self.conditional_variance + self.shrinkage**2 * (
-            self.queries.spread(self.query_variance) + self.prior_mean_variance
-        )
+        inherited = self.query_variance + self.prior_mean_variance
+        return self.conditional_variance + self.shrinkage**2 * inherited
+
+    @property
+    def common_sd(self) -> np.ndarray:
+        """[pair]: the standard deviation that a total has from its query's first effect."""
+        if not self.effects:
+            return 0 * self.shrinkage
+        covariate, _, variance = self._posterior_directions[0]
+        return _times(self.shrinkage * self.queries.spread(np.sqrt(variance)), covariate)
 
     def split(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Totals less their centres, as the most likely query weights and pair weights."""
-        shrunk = self.queries.sizes + self.query_precision / self.pair_precision
-        query = self.queries.sum(offsets) / shrunk
-        return query, offsets - self.queries.spread(query)
+        """Totals less their centres, as the most likely [effect, query] u and [pair] e."""
+        effects, rest = np.zeros((len(self.effects), len(self.queries.sizes))), offsets
+        for covariate, coefficients, variance in self._prior_directions:
+            amount = self.queries.sum(_times(offsets, covariate)) * (self.pair_precision * variance)
+            rest = rest - _times(self.queries.spread(amount), covariate)
+            effects = effects + amount[..., None, :] * coefficients
+        return effects, rest
 
-    def pull(self, offsets: np.ndarray) -> np.ndarray:
-        """The prior's precision matrix times `offsets`."""
+    def prior_precision_times(self, offsets: np.ndarray) -> np.ndarray:
         return self.pair_precision * self.split(offsets)[1]
 
-    def solve(self, slope: np.ndarray) -> np.ndarray:
-        """The covariance matrix times `slope`."""
-        query = self.queries.sum(self.shrinkage * slope) * self.query_conditional_variance
-        return self.conditional_variance * slope + self.shrinkage * self.queries.spread(query)
+    def solve(self, vector: np.ndarray) -> np.ndarray:
+        """The covariance matrix times `vector`."""
+        result = self.conditional_variance * vector
+        for loading, variance in self.loadings:
+            result += loading * self.queries.spread(self.queries.sum(loading * vector) * variance)
+        return result
 
     def noise(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """[draw, pair]: joint deviations from the mean."""
-        query = rng.standard_normal((draws, len(self.query_variance))) * self.query_variance**0.5
-        own = rng.standard_normal((draws, len(self.conditional_variance))) * np.sqrt(
-            self.conditional_variance + self.shrinkage**2 * self.prior_mean_variance
-        )
-        return own + self.shrinkage * self.queries.spread(query)
+        common = np.zeros((draws, 1))
+        for covariate, _, variance in self._posterior_directions:
+            amount = rng.standard_normal((draws, len(variance))) * variance**0.5
+            common = common + _times(self.queries.spread(amount), covariate)
+        own = self.conditional_variance + self.shrinkage**2 * self.prior_mean_variance
+        return rng.standard_normal((draws, len(own))) * np.sqrt(own) + self.shrinkage * common
 
-    def log_narrowing(self) -> float:
-        """The log determinant of the covariance, over the prior's."""
-        query = np.log(self.query_precision * self.query_conditional_variance).sum()
-        return float(np.log(self.shrinkage, dtype=np.float32).sum(dtype=float) + query)
+    def log_det_ratio(self) -> float:
+        """The log determinant of the covariance, less the prior's."""
+        both = zip(self.effects, self._posterior_directions, strict=True)
+        queries = sum(np.log(effect.precision * x.variance).sum() for effect, x in both)
+        return float(np.log(self.shrinkage, dtype=np.float32).sum(dtype=float) + queries)
 
-    def determined(self) -> tuple[np.ndarray, np.ndarray]:
-        """How much of each pair's own weight, and of each query's, the evidence has fixed."""
+    def overlap_trace(self) -> float:
+        """The trace of the covariance times the precision that the overlap takes away."""
+        if not self.overlap:
+            return 0.0
+        return self.overlap * (self.site_precision * self.shrinkage**2 * self.query_variance).sum()
+
+    def degrees_of_freedom(self) -> list[np.ndarray]:
+        """1 - posterior variance / prior variance: for each pair's e, and then for each effect."""
         learned = 1 - self.shrinkage
-        by_query = self.queries.spread(self.pair_precision * self.query_variance)
-        return learned * (1 - learned * by_query), 1 - self.query_precision * self.query_variance
+        variances = sum(x.coefficients**2 * x.variance for x in self._posterior_directions)
+        effects = [1 - effect.precision * variances[j] for j, effect in enumerate(self.effects)]  # type: ignore[index]
+        return [learned * (1 - learned * self.pair_precision * self.query_variance), *effects]
 
-    def tugs(self, query: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How the prior's pull on each total grows with the pair and query log precisions."""
-        ratio = self.query_precision / self.pair_precision
-        by_query = self.queries.spread(-self.query_precision * query / (self.queries.sizes + ratio))
-        return -self.pair_precision * own - by_query, by_query
+    def mixed_derivatives(self, effects: np.ndarray, rest: np.ndarray) -> list[np.ndarray]:
+        """Of the log prior in each total and a log precision: the pairs', then each effect's."""
+        by_effect = [
+            -self.prior_precision_times(_times(self.queries.spread(values), effect.covariate))
+            for effect, values in zip(self.effects, effects, strict=True)
+        ]
+        return [-self.pair_precision * rest - sum(by_effect), *by_effect]

@@ -21,7 +21,7 @@ from scipy import sparse
 from bayesclick.inference.guide.draws import OwnSites, Samples
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.sites import PairSites, scale_rows, widened
-from bayesclick.inference.guide.variables import Variables, coupling
+from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.terms import USUAL_RANK, Feature, LinearPredictor
 
 
@@ -128,7 +128,7 @@ class Marginals:
             slope = (
                 self.pairs.precision_mean[k]
                 - self.cross_precision[k] @ self.guide.mean
-                - local_block.evidence * centre
+                - local_block.site_precision * centre
             )
             result[k] = centre + local_block.solve(slope)
         if (samples := self.guide.samples) is not None:
@@ -141,7 +141,7 @@ class Marginals:
         return self.variables.local_predictors
 
     def _link(self, k: int) -> sparse.csr_array:
-        return coupling(self.variables, k, self.local_blocks[k], self.cross_precision[k])[0]
+        return self.variables.joint_precision(k, self.local_blocks[k], self.cross_precision[k])[0]
 
     def marginal(self, k: int, design: sparse.csr_array, common: np.ndarray) -> Gaussian:
         """The moments of local predictor k's totals plus `(design + common) @ weights`."""

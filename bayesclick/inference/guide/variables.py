@@ -1,4 +1,12 @@
-"""The unknowns that one step moves, as a flat vector, and the prior over them."""
+"""The variables that one step moves, as a flat vector, and the prior over them.
+
+A shared weight is N(mean, 1 / tau) for its table's tau. A local predictor's totals are
+
+    t ~ N(C w + f, Z' diag(1 / lambda) Z + I / tau),
+
+where C w is the bias and the usual rank's term, f any components, and Z the query effects' design.
+A learned precision is Gamma(HYPER_SHAPE, HYPER_RATE).
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +17,7 @@ from scipy import sparse
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.collective import Collective
-from bayesclick.inference.guide.local import LocalBlock, Queries
+from bayesclick.inference.guide.local import LocalBlock, Queries, QueryEffect
 from bayesclick.inference.guide.sites import PairSites, among
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
@@ -17,9 +25,7 @@ from bayesclick.inference.program.component import Component
 from bayesclick.inference.terms import PAIR, QUERY, USUAL_RANK, LinearPredictor
 
 Precisions = dict[str, float]
-"""The prior precision of each table, by "head.term"; and each `LocalBlock.overlap`, by "head"."""
-
-_ABSENT = 1e12  # the precision of a query term that a head does not have
+"""Each table's prior precision, by "predictor.term"; each `LocalBlock.overlap`, by "predictor"."""
 
 
 def initial_precisions(predictors: Iterable[LinearPredictor]) -> Precisions:
@@ -37,7 +43,10 @@ def dot(a: np.ndarray, b: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class Variables:
-    """A *point* is each local head's total for each of `pairs`, and then the shared weights."""
+    """A point is each local predictor's total for each of `pairs`, and then the shared weights.
+
+    `unseen_rank` is the usual rank of a pair that was never shown.
+    """
 
     predictors: tuple[LinearPredictor, ...]
     weights: Weights
@@ -53,103 +62,98 @@ class Variables:
     @cached_property
     def learned(self) -> tuple[str, ...]:
         """The tables whose scale is learned."""
-        return tuple(h.table(t) for h in self.predictors for t in h.terms if t.scale is None)
+        return tuple(p.table(t) for p in self.predictors for t in p.terms if t.scale is None)
 
     @cached_property
     def queries(self) -> Queries:
         return Queries(self.pairs.keys)
 
     @cached_property
+    def usual_rank(self) -> np.ndarray:
+        return self.pairs.usual_rank(self.unseen_rank)
+
+    @cached_property
     def centres(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each local head, the weights in the prior means, and [weight, pair] multipliers."""
-        usual, result = self.pairs.usual_rank(self.unseen_rank), []
+        """C for each local predictor: its weights' numbers, and their [weight, pair] design."""
+        result = []
         for predictor in self.local_predictors:
-            numbers = [
-                self.weights.members(predictor.table(term))[0] for term in predictor.centre_terms
-            ]
-            multipliers = np.ones((len(numbers), len(usual)))
-            multipliers[[term.name == USUAL_RANK.name for term in predictor.centre_terms]] = usual
-            result.append((np.array(numbers, int), multipliers))
+            terms = predictor.centre_terms
+            numbers = [self.weights.members(predictor.table(term))[0] for term in terms]
+            design = np.ones((len(numbers), len(self.pairs)))
+            design[[term.name == USUAL_RANK.name for term in terms]] = self.usual_rank
+            result.append((np.array(numbers, int), design))
         return result
 
     def component_moments(self, predictor: LinearPredictor, rows: EncodedLog) -> np.ndarray:
-        """[2, row]: the mean and variance of a head's parts; two zeros if it has none."""
-        return sum(
-            (self.components[predictor.table(t)].at(rows) for t in predictor.component_terms),
-            np.zeros((2, 1)),
-        )
+        """[2, row]: the mean and variance of a predictor's components; zeros if it has none."""
+        each = (self.components[predictor.table(t)].at(rows) for t in predictor.component_terms)
+        return sum(each, np.zeros((2, 1)))
 
     @cached_property
     def _components_at_pairs(self) -> list[np.ndarray]:
         return [
-            self.component_moments(predictor, self.pairs.rows)
-            if predictor.component_terms
-            else np.zeros(2)
-            for predictor in self.local_predictors
+            self.component_moments(each, self.pairs.rows) if each.component_terms else np.zeros(2)
+            for each in self.local_predictors
         ]
 
     def split(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Views of a point: [local head, pair] totals, and shared weights."""
+        """Views of a point: [local predictor, pair] totals, and shared weights."""
         shape = len(self.local_predictors), len(self.pairs)
         return point[: shape[0] * shape[1]].reshape(shape), point[shape[0] * shape[1] :]
 
     def centre(self, k: int, shared: np.ndarray, constant: float = 1) -> np.ndarray:
-        """The prior mean of local head k's totals; with `constant` 0, its change over a step."""
-        (numbers, multipliers), predictor = self.centres[k], self.local_predictors[k]
+        """Local predictor k's prior means; with `constant` 0, their change over a step."""
+        (numbers, design), predictor = self.centres[k], self.local_predictors[k]
         means = sum(term.mean for term in predictor.terms if term.name in (PAIR.name, QUERY.name))
-        return np.einsum("w,wp->p", shared[numbers], multipliers) + constant * (
-            means + self._components_at_pairs[k][0]
-        )
+        fixed = means + self._components_at_pairs[k][0]
+        return np.einsum("w,wp->p", shared[numbers], design) + constant * fixed
 
-    def local_blocks(self, own: np.ndarray, precisions: Precisions) -> list[LocalBlock]:
-        return [
-            LocalBlock(
-                self.queries,
-                evidence,
-                precisions[predictor.table(PAIR)],
-                precisions.get(predictor.table(QUERY), _ABSENT),
-                parts[1],
-                max(precisions.get(predictor.name, 0.0), 0.0),
+    def local_blocks(self, site_precision: np.ndarray, precisions: Precisions) -> list[LocalBlock]:
+        blocks = []
+        for k, predictor in enumerate(self.local_predictors):
+            effects = tuple(
+                QueryEffect(
+                    precisions[predictor.table(term)],
+                    None if term.name == QUERY.name else self.usual_rank,
+                )
+                for term in predictor.query_terms
             )
-            for predictor, evidence, parts in zip(
-                self.local_predictors, own, self._components_at_pairs, strict=True
-            )
-        ]
+            prior = precisions[predictor.table(PAIR)], effects, self._components_at_pairs[k][1]
+            overlap = max(precisions.get(predictor.name, 0.0), 0.0)
+            blocks.append(LocalBlock(self.queries, site_precision[k], *prior, overlap))
+        return blocks
 
     def shared_precision(self, precisions: Precisions) -> np.ndarray:
         return self.weights.each(precisions[table] for table in self.weights.terms)
 
-    def local_prior(
-        self, point: np.ndarray, local_blocks: list[LocalBlock]
-    ) -> tuple[float, np.ndarray]:
+    def local_prior(self, point: np.ndarray, blocks: list[LocalBlock]) -> tuple[float, np.ndarray]:
         """The log prior density of this shard's totals, up to a constant, and its gradient."""
         value, gradient = 0.0, np.zeros_like(point)
         local, shared = self.split(gradient)
         totals, weights = self.split(point)
-        for k, local_block in enumerate(local_blocks):
-            query, own = local_block.split(totals[k] - self.centre(k, weights))
-            value -= local_block.pair_precision * dot(own, own) + local_block.query_precision * dot(
-                query, query
-            )
-            np.multiply(own, -local_block.pair_precision, out=local[k])
-            numbers, multipliers = self.centres[k]
-            shared[numbers] -= np.einsum("wp,p->w", multipliers, local[k])
-        return value / 2, gradient
+        for k, (block, (numbers, design)) in enumerate(zip(blocks, self.centres, strict=True)):
+            offsets = totals[k] - self.centre(k, weights)
+            np.negative(block.prior_precision_times(offsets), out=local[k])
+            value += dot(offsets, local[k]) / 2
+            shared[numbers] -= np.einsum("wp,p->w", design, local[k])
+        return value, gradient
 
     def hyperprior(self, precisions: Precisions) -> float:
         """The log prior density of the learned log precisions, up to a constant."""
         values = np.array([precisions[table] for table in self.learned])
         return float((HYPER_SHAPE * np.log(values) - HYPER_RATE * values).sum())
 
+    def joint_precision(
+        self, k: int, block: LocalBlock, cross: sparse.csr_array
+    ) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Local predictor k's [pair, weight] precision, and what it adds to [weight, weight].
 
-def coupling(
-    variables: Variables, k: int, local_block: LocalBlock, cross: sparse.csr_array
-) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """Local head k's part of the joint precision: [pair, weight], and [weight, weight]."""
-    (numbers, multipliers), (pairs, size) = variables.centres[k], cross.shape
-    pulled = local_block.pull(multipliers)
-    index = sparse.get_index_dtype(maxval=pulled.size)  # a narrow one makes every product faster
-    places = np.tile(numbers.astype(index), pairs), np.arange(pairs + 1, dtype=index) * len(numbers)
-    through_prior = sparse.csr_array((-pulled.T.ravel(), *places), cross.shape)
-    link = cross + through_prior if cross.nnz else through_prior
-    return link, among(numbers, np.einsum("ap,bp->ab", multipliers, pulled), size)
+        Both come from its prior, and the first from its sites' `cross` precision too.
+        """
+        (numbers, design), (pairs, size) = self.centres[k], cross.shape
+        weighted = block.prior_precision_times(design)
+        index = sparse.get_index_dtype(maxval=weighted.size)  # a narrow one speeds every product
+        columns, starts = np.tile(numbers.astype(index), pairs), np.arange(pairs + 1, dtype=index)
+        prior = sparse.csr_array((-weighted.T.ravel(), columns, starts * len(numbers)), cross.shape)
+        shared = among(numbers, np.einsum("ap,bp->ab", design, weighted), size)
+        return cross + prior if cross.nnz else prior, shared

@@ -10,14 +10,16 @@ so it sets the variances (Opper and Archambeau 2009).
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
 from bayesclick.data.encoded import EncodedLog
+from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Variables
+from bayesclick.inference.likelihood.page_gradients import PageGradients
 from bayesclick.inference.program.base import Program
 
 
@@ -39,6 +41,18 @@ class Evaluation:
 
 
 E = TypeVar("E", bound=Evaluation)
+
+
+class Normal(NamedTuple):
+    """The guide as a pass needs it.
+
+    `common_sd` is [local predictor, pair]: the part of a total's standard deviation that it has in
+    common with the other pairs of its query. `variance` includes that part.
+    """
+
+    mean: np.ndarray
+    variance: np.ndarray
+    common_sd: np.ndarray | None = None
 
 
 class Likelihood(ABC, Generic[E]):
@@ -69,12 +83,34 @@ class Likelihood(ABC, Generic[E]):
         """Do the work that every pass shares."""
 
     @abstractmethod
-    def __call__(self, mean: np.ndarray, variance: np.ndarray, for_curvature: bool = False) -> E:
+    def __call__(self, guide: Normal, for_curvature: bool = False) -> E:
         """One pass. `for_curvature` says that `curvature` will be asked of its result."""
 
     @abstractmethod
     def curvature(self, evaluation: E) -> Curvature:
         """The curvature at the point of an earlier pass."""
+
+    def final_curvature(
+        self, evaluation: E, recent: Curvature
+    ) -> tuple[Curvature, PageGradients | None]:
+        """The curvature to store, and the pages' gradients if they hold cross terms that it lacks.
+
+        `recent` is the curvature at this pass, or at one nearby.
+        """
+        current = recent.local_precision is evaluation.local_precision
+        return recent if current else self.curvature(evaluation), None
+
+    def constants_on_ridges(self) -> np.ndarray:
+        """The numbers of the weights whose precision needs `curvature_times`."""
+        return np.zeros(0, int)
+
+    def curvature_times(self, evaluation: E, direction: np.ndarray) -> np.ndarray:
+        """The curvature times a direction, with every cross term."""
+        return self.curvature(evaluation) @ direction
+
+    def overlaps(self, evaluation: E, blocks: list[LocalBlock]) -> dict[str, float]:
+        """Each local predictor's `LocalBlock.overlap`, if its pairs can have any."""
+        return {}
 
     @abstractmethod
     def exposure(self) -> np.ndarray:

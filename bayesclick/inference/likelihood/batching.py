@@ -59,6 +59,12 @@ class Batch(NamedTuple):
     repeats: Tensor | None
     patterns: dict[str, PatternIndex]
 
+    def by_page(self, values: Tensor, results: Tensor | None) -> Tensor:
+        """Values at all results, at these `results`, or one a page, put in order of page."""
+        if results is None:
+            return values.view(-1, len(self.pages)).T.flatten()
+        return values[(results % len(self.pages)).argsort(stable=True)]
+
 
 Patterns = tuple[EncodedLog, list[PatternIndex]]
 """A predictor's patterns, as pages of one result, and each batch's index into them."""

@@ -21,7 +21,7 @@ from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.weights import MAX_DENSE
-from bayesclick.inference.likelihood.base import Evaluation, Likelihood
+from bayesclick.inference.likelihood.base import Evaluation, Likelihood, Normal
 from bayesclick.inference.primitives import Observation, compose, link, run
 from bayesclick.inference.terms import LinearPredictor
 
@@ -92,9 +92,8 @@ class DenseLikelihood(Likelihood[DenseEvaluation]):
             total += value.detach() / len(draws)
         return total, np.zeros_like(draws) if leaf.grad is None else leaf.grad.cpu().numpy()
 
-    def __call__(
-        self, mean: np.ndarray, variance: np.ndarray, for_curvature: bool = False
-    ) -> DenseEvaluation:
+    def __call__(self, guide: Normal, for_curvature: bool = False) -> DenseEvaluation:
+        mean, variance, _ = guide
         offset = self.signs * np.sqrt(variance)
         at_mean = getattr(self.model, "fitted_at_mean", False)
         nodes = mean[None] if at_mean else mean + np.array([offset, -offset])

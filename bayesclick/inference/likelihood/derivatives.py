@@ -31,12 +31,15 @@ Block = tuple[str, str]
 class Derivatives(NamedTuple):
     """A gradient, and any curvature with itself, at each of a predictor's covariate patterns.
 
-    The curvature between two predictors is at each result.
+    The curvature between two predictors is at each result. If asked for, `by_result` is each
+    result's gradient at one node for its page, in order of page, and `eta` is that node's value.
     """
 
     value: Tensor
     gradient: dict[str, Tensor]
     curvature: dict[Block, Tensor]
+    by_result: dict[str, Tensor]
+    eta: dict[str, Tensor]
 
 
 class AtNodes:
@@ -80,7 +83,21 @@ class AtNodes:
         if self.results is not None:  # its value at the other results has no bearing
             elsewhere = value.new_full((len(value), depth * pages), 0.5)
             value = elsewhere.scatter_(1, self.results.expand_as(value), value)
-        return value[..., None] if value.shape[1] == 1 else value.view(-1, depth, pages).mT
+        elif self.inverse is None:
+            return value[..., None]
+        return value.view(-1, depth, pages).mT
+
+    def at_one_node(self, values: Tensor) -> Tensor:
+        """[node, result] values at one node for each page, in order of page."""
+        if len(values) > 1:
+            pages = torch.arange(len(self.batch.pages), device=values.device)
+            nodes = self.batch.rule.one_node(pages)
+            if self.results is None:
+                nodes = nodes.repeat(values.shape[1] // len(pages))
+            else:
+                nodes = nodes[self.results % len(pages)]
+            values = values.gather(0, nodes[None])
+        return self.batch.by_page(values[0], self.results)
 
     @cached_property
     def density(self) -> Tensor:
@@ -116,6 +133,7 @@ def differentiate(
     inputs: dict[str, AtNodes],
     wanted: Collection[Block],
     linear: bool,
+    by_result: bool = False,
 ) -> Derivatives:
     """Run the program at the batch's quadrature nodes, and average over them.
 
@@ -131,10 +149,17 @@ def differentiate(
     first = _by_use(by_node.sum(), inputs, list(inputs), create_graph=bool(twice))
     second = _second_derivatives(first, inputs, twice)
 
-    gradient, curvature = {}, {}
+    gradient, curvature, slopes, eta = {}, {}, {}, {}
     with torch.no_grad():
         for name, each in inputs.items():
-            slope = each.summed_by_pattern(reduce(add, first[name])) * each.density
+            at_results = reduce(add, first[name])
+            if by_result:
+                slopes[name] = each.at_one_node(at_results * each.at_results(each.density))
+                if each.predictor.local and any(
+                    not x.predictor.constant and not x.predictor.local for x in inputs.values()
+                ):
+                    eta[name] = each.at_one_node(each.at_results(each.eta))
+            slope = each.summed_by_pattern(at_results) * each.density
             gradient[name] = each.averaged(slope)
             if (name, name) in wanted:
                 bend = _squared(first[name], batch) if linear else second.pop((name, name))
@@ -146,7 +171,7 @@ def differentiate(
             left, right = (x.at_results(x.density) for x in (inputs[k], inputs[j]))
             curvature[k, j] = inputs[k].averaged((values * left).mul_(right))
         value = by_node.double() @ batch.rule.weights[: len(by_node)].double()
-    return Derivatives(value, gradient, curvature)
+    return Derivatives(value, gradient, curvature, slopes, eta)
 
 
 def _by_use(

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from bayesclick.inference.guide.sites import Curvature
+from bayesclick.inference.likelihood.base import Normal
 from bayesclick.inference.likelihood.batching import (
     RESULTS_A_RULE,
     RULE_SAMPLE,
@@ -61,10 +62,8 @@ class IndependentLikelihood(SparseLikelihood):
             if other is predictor or not other.local
         ]
 
-    def __call__(
-        self, mean: np.ndarray, variance: np.ndarray, for_curvature: bool = False
-    ) -> SparseEvaluation:
-        return self._evaluate(mean, variance, self._blocks if for_curvature else ())
+    def __call__(self, guide: Normal, for_curvature: bool = False) -> SparseEvaluation:
+        return self._evaluate(guide, self._blocks if for_curvature else ())
 
     def curvature(self, evaluation: SparseEvaluation) -> Curvature:
         blocks = evaluation.derivatives.curvature

@@ -34,6 +34,11 @@ class Rule(NamedTuple):
     weights: Tensor
     alternating: bool
 
+    def one_node(self, pages: Tensor) -> Tensor:
+        """A node for each of these page numbers, in proportion to the weights."""
+        cycle = pages.new_tensor([1, 0, 1, 1, 2, 1] if len(self.weights) == 3 else [0, 1])
+        return cycle[pages % len(cycle)]
+
 
 class Order(Enum):
     """The number of nodes at which a page is evaluated.

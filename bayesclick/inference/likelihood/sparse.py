@@ -7,11 +7,11 @@ curvature there, the chain rule gives X_k' g_k for the weights, and X_k' diag(h_
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from operator import add
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from bayesclick.data.encoded import last_click_ranks
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.guide.weights import weighted_square
-from bayesclick.inference.likelihood.base import Evaluation, Likelihood
+from bayesclick.inference.likelihood.base import Evaluation, Likelihood, Normal
 from bayesclick.inference.likelihood.batching import BATCH_VALUES, Patterns, Run, make_batches
 from bayesclick.inference.likelihood.derivatives import AtNodes, Block, Derivatives, differentiate
 from bayesclick.inference.likelihood.keys import Keys
@@ -123,7 +123,7 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.float32)
 
-    def at_patterns(self, name: str, by_pair: np.ndarray) -> Tensor:
+    def _at_patterns(self, name: str, by_pair: np.ndarray) -> Tensor:
         return self._tensor(by_pair).index_select(0, self.pair[name])
 
     def _summed_by_pair(self, name: str, values: Tensor) -> np.ndarray:
@@ -132,12 +132,19 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
 
     def _eta(self, name: str, point: np.ndarray, designs: dict[str, sparse.csr_array]) -> Tensor:
         totals, shared = self.variables.split(point)
-        parts = [self.at_patterns(name, totals[self.local[name]])] if name in self.local else []
+        parts = [self._at_patterns(name, totals[self.local[name]])] if name in self.local else []
         if name in designs:
             parts.append(self._tensor(designs[name] @ shared))
         return reduce(add, parts) if parts else torch.zeros_like(self.signs[name])
 
-    def _differentiate(self, moments: Moments, wanted: Collection[Block] = ()) -> Derivatives:
+    def _node(self, name: str, guide: Normal) -> Tensor:
+        """A predictor's deviation from its mean at the quadrature node z = 1."""
+        variance = self._eta(name, guide.variance, self._squared_designs)
+        return variance.sqrt_().mul_(self.signs[name])
+
+    def _differentiate(
+        self, moments: Moments, wanted: Collection[Block] = (), by_result: bool = False
+    ) -> Derivatives:
         """Every batch's derivatives, joined."""
         found = []
         for batch in self.batches:
@@ -145,13 +152,23 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
             for predictor in self.predictors:
                 span, (mean, sd) = batch.patterns[predictor.name].span, moments[predictor.name]
                 eta = mean[span].addcmul(sd[span], batch.rule.nodes)
-                inputs[predictor.name] = AtNodes(predictor, batch, eta, not self.linear)
-            found.append(differentiate(self.model, batch, inputs, wanted, self.linear))
+                inputs[predictor.name] = AtNodes(
+                    predictor, batch, eta, predictor.constant and (by_result or not self.linear)
+                )
+            found.append(differentiate(self.model, batch, inputs, wanted, self.linear, by_result))
         none = torch.zeros(0, device=self.device)  # a shard may have no pages
+
+        def joined(field: str, keys: Iterable[Any]) -> dict[Any, Tensor]:
+            return {
+                k: torch.cat([none, *(getattr(x, field).get(k, none) for x in found)]) for k in keys
+            }
+
         return Derivatives(
             sum((each.value for each in found), none.sum().double()),
-            {k: torch.cat([none, *(each.gradient[k] for each in found)]) for k in moments},
-            {k: torch.cat([none, *(each.curvature[k] for each in found)]) for k in wanted},
+            joined("gradient", moments),
+            joined("curvature", wanted),
+            joined("by_result", moments if by_result else ()),
+            joined("eta", self.local if by_result else ()),
         )
 
     def _gradient(self, by_pattern: dict[str, Tensor]) -> np.ndarray:
@@ -163,20 +180,19 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
         )
 
     def _evaluate(
-        self, mean: np.ndarray, variance: np.ndarray, wanted: Collection[Block] = ()
+        self,
+        guide: Normal,
+        wanted: Collection[Block] = (),
+        by_result: bool = False,
     ) -> SparseEvaluation:
         """A pass that finds each local predictor's curvature with itself, and any `wanted`."""
         moments = {
-            name: (
-                self._eta(name, mean, self.designs),
-                self._eta(name, variance, self._squared_designs).sqrt_().mul_(sign),
-            )
-            for name, sign in self.signs.items()
+            k: (self._eta(k, guide.mean, self.designs), self._node(k, guide)) for k in self.signs
         }
         for name, offset in self._offsets.items():
             moments[name][0].add_(offset)
         found = self._differentiate(
-            moments, dict.fromkeys([*wanted, *((k, k) for k in self.local)])
+            moments, dict.fromkeys([*wanted, *((k, k) for k in self.local)]), by_result
         )
         local = np.array(
             [self._summed_by_pair(k, found.curvature[k, k]) for k in self.local], float

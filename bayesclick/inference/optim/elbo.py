@@ -9,7 +9,7 @@ the sites, so that tau can still be learned. The precision of q is the prior's p
 D, which makes the traces in the second and third terms add up to tr((D - J) Cov_q) / 2.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,8 +17,7 @@ import numpy as np
 from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.sites import Curvature, GaussianSites, PairSites
 from bayesclick.inference.guide.variables import Precisions, Variables, dot
-from bayesclick.inference.likelihood.base import Evaluation, Likelihood
-from bayesclick.inference.optim.chain_corrections import stiffened
+from bayesclick.inference.likelihood.base import Evaluation, Likelihood, Normal
 
 _GUESSED_PRECISION = 0.15  # of one impression, before the first pass has measured it
 _FURTHEST_MODE = 10.0  # how far from its expansion point a pair's site may peak
@@ -46,11 +45,31 @@ class Parameters:
 
 @dataclass(frozen=True)
 class ELBO:
-    """`old` holds the earlier chunks' sites. Unless `learns_scales`, the priors stay fixed."""
+    """The objective for one chunk.
+
+    Attributes
+    ----------
+    old, old_overlaps
+        The earlier chunks' sites, and how far those overlap.
+    learns_scales
+        Whether the prior precisions move too.
+    share
+        The chunk's share of all impressions so far.
+    old_diagonal
+        The diagonal of the shared weights' old site precision, over all shards.
+    """
 
     likelihood: Likelihood
     old: GaussianSites
     learns_scales: bool = True
+    old_overlaps: Precisions = field(default_factory=dict)
+    share: float = 1.0
+    old_diagonal: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Not a cached property: Python 3.11 locks those, and the shards' threads would deadlock.
+        diagonal = self.collective.all_reduce(self.old.curvature.shared.diagonal())
+        object.__setattr__(self, "old_diagonal", diagonal)
 
     @property
     def variables(self) -> Variables:
@@ -68,11 +87,6 @@ class ELBO:
     @property
     def local_size(self) -> int:
         return self.old.curvature.local_precision.size
-
-    @cached_property
-    def old_diagonal(self) -> np.ndarray:
-        """The diagonal of the shared weights' old site precision, over all shards."""
-        return self.collective.all_reduce(self.old.curvature.shared.diagonal())
 
     @cached_property
     def has_old_sites(self) -> bool:
@@ -103,8 +117,8 @@ class ELBO:
         prior = variables.shared_precision(parameters.precisions)
         shared_variance = 1 / (prior + parameters.shared_precision)
         variance = np.concatenate([*(block.variance for block in blocks), shared_variance])
-        evaluation = self.likelihood(mean, variance, for_curvature)
-        evaluation = stiffened(evaluation, variables, parameters.precisions)
+        common = np.array([block.common_sd for block in blocks])
+        evaluation = self.likelihood(Normal(mean, variance, common), for_curvature)
 
         # Each shard has its own pairs and pages, whose terms are summed over the shards.
         value, gradient = variables.local_prior(mean, blocks)
@@ -114,7 +128,9 @@ class ELBO:
             value += dot(self.old.precision_mean + old_gradient, mean) / 2
             gradient += old_gradient
         new = (parameters.local_precision - self.old.curvature.local_precision).ravel()
-        value += (dot(new, variance[:size]) + sum(x.log_narrowing() for x in blocks)) / 2
+        value += (
+            dot(new, variance[:size]) + sum(x.log_det_ratio() - x.overlap_trace() for x in blocks)
+        ) / 2
         sums = self.collective.all_reduce(np.r_[gradient[size:], value + evaluation.value])
 
         # The shared weights' prior and entropy count once.
@@ -134,10 +150,18 @@ class ELBO:
         least = np.abs(self.variables.split(evaluation.gradient)[0]) / _FURTHEST_MODE
         return np.maximum(self.old.curvature.local_precision + evaluation.local_precision, least)
 
-    def curvature(self, evaluation: Evaluation) -> Curvature:
-        """The chunk's own curvature."""
+    def bounded(self, curvature: Curvature, evaluation: Evaluation) -> Curvature:
+        """The chunk's curvature, with each pair's as `local_precision` has it."""
         local = self.local_precision(evaluation) - self.old.curvature.local_precision
-        return replace(self.likelihood.curvature(evaluation), local_precision=local)
+        return replace(curvature, local_precision=local)
+
+    def overlaps(self, evaluation: Evaluation, parameters: Parameters) -> Precisions:
+        """Each `LocalBlock.overlap`: the old sites' and the chunk's, averaged by impressions."""
+        blocks = self.variables.local_blocks(parameters.local_precision, parameters.precisions)
+        return {
+            name: self.share * new + (1 - self.share) * self.old_overlaps.get(name, new)
+            for name, new in self.likelihood.overlaps(evaluation, blocks).items()
+        }
 
     def inner(self, a: np.ndarray, b: np.ndarray) -> float:
         """The inner product of two vectors whose pairs are spread over the shards."""

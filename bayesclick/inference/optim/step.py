@@ -19,8 +19,7 @@ from scipy import sparse
 from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.likelihood.base import Evaluation
-from bayesclick.inference.likelihood.chain import ChainLikelihood
-from bayesclick.inference.optim.chain_corrections import all_mended, mended, overlaps
+from bayesclick.inference.optim.chain_corrections import final_curvature
 from bayesclick.inference.optim.elbo import ELBO, Parameters
 from bayesclick.inference.optim.hyperparameters import Hyperparameters
 from bayesclick.inference.optim.lbfgs import LBFGS
@@ -62,6 +61,8 @@ class State:
         The ELBO at each accepted point.
     warm
         Whether the shared weights started near their optimum.
+    knows_overlap
+        Whether the chunk's overlaps have been measured, which is done once, near the optimum.
     """
 
     parameters: Parameters
@@ -74,6 +75,7 @@ class State:
     values: tuple[float, ...] = ()
     passes: int = 0
     backtracks: int = 0
+    knows_overlap: bool = False
     converged: bool = False
 
 
@@ -132,11 +134,10 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         parameters, linearisation = _linearised(elbo, parameters, gradient, evaluation)
     else:
         linearisation = old
-    unknown = any(x.name not in parameters.precisions for x in elbo.variables.local_predictors)
-    if unknown and isinstance(elbo.likelihood, ChainLikelihood) and count > 2 and nearby:
-        blocks = elbo.variables.local_blocks(local, parameters.precisions)
-        measured = overlaps(elbo.likelihood, evaluation, blocks)
-        parameters = replace(parameters, precisions=parameters.precisions | measured)
+    measure = nearby and count > 2 and not state.knows_overlap and elbo.share > 0
+    if measure:
+        precisions = parameters.precisions | elbo.overlaps(evaluation, parameters)
+        parameters = replace(parameters, precisions=precisions)
 
     system = linearisation.system
     blocks = elbo.variables.local_blocks(local, parameters.precisions)
@@ -170,6 +171,7 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         linearisation._replace(distance=linearisation.distance + distance),
         values,
         count,
+        knows_overlap=state.knows_overlap or measure,
         converged=bool(nearby and (size < tolerance or _stalled(values))),
     )
 
@@ -214,12 +216,12 @@ def _linearised(
     elbo: ELBO, parameters: Parameters, gradient: np.ndarray, evaluation: Evaluation
 ) -> tuple[Parameters, Linearisation]:
     """The curvature at a pass, and the parameters with the shared variances that it gives."""
-    curvature = elbo.curvature(evaluation)
-    total = elbo.old.curvature + curvature
+    curvature = elbo.likelihood.curvature(evaluation)
+    total = elbo.old.curvature + elbo.bounded(curvature, evaluation)
     local, shared = elbo.variables.split(np.abs(gradient) * _DAMPING)
     damping = sparse.diags_array(shared / elbo.collective.size, format="csr")
     damped = Curvature(total.local_precision + local, total.cross_precision, total.shared + damping)
-    system = NewtonSystem(elbo.variables, damped, parameters.precisions)
+    system = NewtonSystem(elbo.variables, damped, parameters.precisions, damped=True)
     system.restrain(gradient, _STEP_LIMIT / 2)
     diagonal = elbo.collective.all_reduce(total.shared.diagonal()).clip(0)
     diagonal = np.maximum(diagonal, parameters.shared_precision / 2)
@@ -244,7 +246,7 @@ def _size(
     means = means / np.sqrt(variance)
     dense = np.abs(means[elbo.local_size + elbo.variables.weights.dense]).max(initial=0)
     # A scale has converged when it moves little beside its own uncertainty, or beside a predictor.
-    units = np.minimum(np.sqrt(scales.information) / 5, 4 * scales.values)
+    units = np.minimum(np.sqrt(scales.information) / 5, 4 * scales.scales)
     scale = (np.abs(log_precisions) * units).max(initial=0)
     return float(max(elbo.root_mean_square(means), dense / 8, scale))
 
@@ -261,22 +263,8 @@ def _optimum(elbo: ELBO, state: State) -> Optimum:
     """The chunk's derivatives at the last pass, and the parameters after the move planned there."""
     evaluation, end = state.evaluation, _moved(elbo, state)
     assert evaluation is not None and state.linearisation is not None
-    move = state.move
-    last = elbo.root_mean_square(move[: len(end.mean)])
-    last += np.abs(move[len(end.mean) :]).max(initial=0) / 8
-    if state.linearisation.distance == last:
-        curvature = state.linearisation.curvature
-    elif all_mended(elbo.likelihood):
-        local = elbo.local_precision(evaluation) - elbo.old.curvature.local_precision
-        curvature = replace(state.linearisation.curvature, local_precision=local)
-    else:
-        curvature = elbo.curvature(evaluation)
-    system = NewtonSystem(elbo.variables, elbo.old.curvature + curvature, end.precisions)
-    curvature, added, shift = mended(elbo.likelihood, evaluation, curvature, system)
-    end = replace(end, mean=end.mean + shift.clip(-_STEP_LIMIT, _STEP_LIMIT))
-    # A site that curved the wrong way would let later chunks run off along that direction.
-    curvature = curvature.plus(
-        elbo.variables.weights.dense, system.deficit() / elbo.collective.size
+    curvature, system = final_curvature(
+        elbo, evaluation, state.linearisation.curvature, end.precisions
     )
-    derivatives = state.parameters.mean, evaluation.gradient + added, curvature
+    derivatives = state.parameters.mean, evaluation.gradient, curvature
     return Optimum(end, *derivatives, system, list(state.values), state.converged)

@@ -16,6 +16,7 @@ from bayesclick.inference.guide import weights as weights_module
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.likelihood import LIKELIHOODS
+from bayesclick.inference.likelihood.base import Normal
 from bayesclick.inference.optim.newton import NewtonSystem
 
 LENGTH = 3
@@ -55,11 +56,11 @@ def likelihood(name, rows, variables):
 def test_gradient_and_kept_curvature_equal_autograd(name):
     model = getattr(bc, name)()
     _, rows, variables, point = prepared(model, name)
-    sweep = LIKELIHOODS[model.coupling](
+    chunk = LIKELIHOODS[model.coupling](
         model, rows, variables, np.random.default_rng(0), torch.device("cpu")
     )
-    found = sweep(point, np.zeros_like(point))
-    curvature = sweep.curvature(found)
+    found = chunk(Normal(point, np.zeros_like(point)))
+    curvature = chunk.curvature(found)
 
     function, at = likelihood(name, rows, variables), torch.tensor(point)
     hessian = -torch.autograd.functional.hessian(function, at, vectorize=True).numpy()
@@ -95,8 +96,7 @@ def test_the_eliminated_system_equals_a_dense_solve(few, monkeypatch):
     system = NewtonSystem(variables, curvature, guide.precisions)
 
     pull = [
-        variables.local_prior(x, system.local_blocks)[1]
-        for x in np.eye(len(gradient) + 1, len(gradient))
+        variables.local_prior(x, system.blocks)[1] for x in np.eye(len(gradient) + 1, len(gradient))
     ]
     dense = np.array([curvature @ unit for unit in np.eye(len(gradient))]) + pull[-1] - pull[:-1]
     dense[own.size :, own.size :] += np.diag(system.prior)
@@ -130,11 +130,11 @@ def test_passing_over_skips_changes_no_derivative(name, clicked):
     assert everywhere != variables.predictors
     results = []
     for each in (variables, replace(variables, predictors=everywhere)):
-        sweep = LIKELIHOODS[model.coupling](
+        chunk = LIKELIHOODS[model.coupling](
             model, rows, each, np.random.default_rng(0), torch.device("cpu")
         )
-        found = sweep(point, np.full_like(point, 0.1))
-        results.append(np.r_[found.gradient, sweep.curvature(found) @ point, *sweep.exposure()])
+        found = chunk(Normal(point, np.full_like(point, 0.1)))
+        results.append(np.r_[found.gradient, chunk.curvature(found) @ point, *chunk.exposure()])
     np.testing.assert_allclose(*results, atol=0.01)
 
 
