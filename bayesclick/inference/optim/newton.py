@@ -109,7 +109,7 @@ class NewtonSystem:
             np.flatnonzero(np.bincount(np.r_[a.indices, b.indices]))
             for a, b in zip(links, crosses, strict=True)
         ]
-        for span, queries in self._spans(_NUMBERS_AT_ONCE // max(map(len, used), default=1) + 1):
+        for span, queries in self._spans(_NUMBERS_AT_ONCE // max([1, *map(len, used)]) + 1):
             responses = []
             for k, (block, columns) in enumerate(zip(self.blocks, used, strict=True)):
                 link, cross = (_dense_part(x[k], span, columns) for x in (links, crosses))
