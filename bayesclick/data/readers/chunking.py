@@ -89,7 +89,9 @@ def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> C
         ids = found.distinct_pages(table, written, list(batches.reading.files))
         table = table.set_column(table.column_names.index(name), name, ids)
         log = batches.to_log(table, base, found.overlapping)
-        firsts = log.placed(np.arange(len(table))).source_rows[log.starts[:-1]]
+        firsts = log.starts[:-1]  # the table's first row of each page
+        if log.order is not None:
+            firsts = log.placed(np.arange(len(table))).source_rows[firsts]
         log.written_ids = as_values(written.take(firsts))
         log.page_files = found.owners(table.select([ORIGIN]).take(firsts))
     if found.bases is not None:
