@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
@@ -53,6 +55,12 @@ class FitState:
     def chunks(self, source: Any) -> Iterator[ClickLog]:
         """What the user has given, as logs that are read as the earlier ones were."""
         return self.memory.reading.chunks(source, self.model.chunks, self.sample)
+
+    def people(self, log: ClickLog) -> np.ndarray:
+        """[page]: the pages of `log` that a fit would keep, as neither bots' nor heavy repeats."""
+        if not self.model.screens_users:
+            return np.ones(len(log), bool)
+        return self.memory.visitors.screen(log, self.memory.salt)[1].kept
 
     @property
     def searches(self) -> Searches:

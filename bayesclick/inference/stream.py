@@ -44,7 +44,15 @@ def admitted(
         return fit, None
     if (new := new.at_whole_ranks()) is not log:
         encoder, rows = fit.model.encode(fit.encoder, new)
-    memory = replace(fit.memory, seen=seen, searches=fit.searches).adding(new, rows)
+    memory = replace(fit.memory, seen=seen, searches=fit.searches)
+    if fit.model.screens_users:
+        memory, verdict = memory.screened(new)
+        fit = replace(fit, report=dict(Counter(fit.report) + Counter(verdict.report)))
+        if not len(kept := np.flatnonzero(verdict.kept)):
+            return replace(fit, encoder=encoder, memory=memory), None
+        if len(kept) < len(new):
+            new, rows = new.take(kept), rows.take(kept)
+    memory = memory.adding(new, rows)
     if likeness is not None:
         level = likeness.take(rows, encoder, force)
         memory = replace(memory, rates=replace(memory.rates, level=level))

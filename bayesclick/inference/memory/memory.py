@@ -1,6 +1,6 @@
 """All that a posterior remembers of its logs, and how that is saved."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from bayesclick.inference.memory.likeness import Rates
 from bayesclick.inference.memory.reading import ReadingOptions
 from bayesclick.inference.memory.searches import Searches
 from bayesclick.inference.memory.seen import SeenPages
+from bayesclick.inference.visitors.screening import Verdict, Visitors
 
 Arrays = dict[str, np.ndarray]
 
@@ -36,12 +37,20 @@ class Memory:
     searches: Searches = field(default_factory=Searches)
     rates: Rates = field(default_factory=Rates)
     salt: int = 0
+    visitors: Visitors = field(default_factory=Visitors)
+
+    def screened(self, log: ClickLog) -> tuple["Memory", Verdict]:
+        """With the users of some pages that `seen` has admitted; and which pages to leave out."""
+        salt = self.salt or int(self.seen.inputs[0])
+        visitors, verdict = self.visitors.screen(log, salt)
+        return replace(self, visitors=visitors, salt=salt), verdict
 
     def adding(self, log: ClickLog, rows: EncodedLog) -> "Memory":
         """With the options, searches and rates of some pages that `seen` has admitted."""
         salt = self.salt or int(self.seen.inputs[0])
         searches = self.searches.adding(log, rows, salt)
-        return Memory(self.reading.adding(log), self.seen, searches, self.rates.adding(rows), salt)
+        reading, rates = self.reading.adding(log), self.rates.adding(rows)
+        return replace(self, reading=reading, searches=searches, rates=rates, salt=salt)
 
     def pack(self) -> tuple[dict[str, Any], Arrays]:
         """A description for JSON, and arrays."""
@@ -49,6 +58,7 @@ class Memory:
         arrays = {f"pages/{key}": getattr(seen.batches.pages, key) for key in _FINGERPRINTS}
         arrays |= {"pages/starts": seen.batches.starts, "inputs": seen.inputs}
         arrays |= {f"searches/{key}": getattr(self.searches, key) for key in _SEARCHES}
+        arrays |= self.visitors.arrays("visitors/")
         described = {"reading": asdict(self.reading), "rates": asdict(self.rates)}
         flags = {"sampled": seen.sampled, "reused_ids": seen.reused_ids, "salt": self.salt}
         return described | flags, arrays
@@ -63,4 +73,5 @@ class Memory:
             Searches(*(arrays[f"searches/{key}"] for key in _SEARCHES)),
             Rates(**described["rates"]),
             described["salt"],
+            visitors=Visitors.from_arrays(arrays, "visitors/"),
         )
