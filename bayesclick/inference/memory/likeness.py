@@ -19,6 +19,7 @@ _FACTOR = 3.0  # by which the click rate of known pairs may rise or fall
 _LOOSE_FACTOR = 10.0  # for rates that a new mix of queries can move
 _CHANCE = 1e-5
 _LEAST_PAGES = 20
+_PAGES_A_TOTAL = 4  # a row of totals stands for many pages, so fewer rows are judged
 _LEVEL_CLICKS = 200.0  # an update with this many expected clicks moves the recent level half way
 _SLOPE = 0.2  # of clicks on log rank, in standard deviations of log rank
 _SURE = 5.0  # standard errors
@@ -99,7 +100,7 @@ class Likeness:
         of_page = np.add.reduceat(rows.columns["click"], rows.starts[:-1], dtype=float)
         marked = "satisfied" in rows.columns
         return _Tally(
-            len(rows),
+            len(rows) * (_PAGES_A_TOTAL if "count" in rows.columns else 1),
             shown.sum(),
             clicks.sum(),
             clicks.sum() if "count" in rows.columns else float(of_page @ of_page),

@@ -94,6 +94,14 @@ def test_totals_cells_and_rows_are_judged_alike(model, shape):
         post.update(shape(day(1, rate=0)))
 
 
+def test_a_few_totals_are_judged_but_one_is_not():
+    first = cells(day(0, 4000, queries=[0]))
+    post = bc.MF(keyword="query", ad="doc", rank=0).fit(first)
+    assert post.update(first[:1].assign(clicks=0)).state.pages == 7
+    with pytest.raises(bc.DataError, match="unlike"):
+        post.update(first.assign(clicks=0))
+
+
 @pytest.mark.parametrize("unfit", [day(1, 100).query("click"), day(1, 100, rate=0)])
 def test_a_first_log_of_only_clicks_or_none_is_refused(unfit):
     with pytest.raises(bc.DataError, match="not fit to model"):
