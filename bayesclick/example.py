@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from scipy.special import ndtr
 
+from bayesclick.data.arrays import run_starts
 from bayesclick.data.log import ClickLog
 from bayesclick.distributions.page import Chain
 from bayesclick.errors import DataError
@@ -28,10 +29,11 @@ _CATEGORIES = {
 # A device's share of visits, and its effect on going on down the page.
 _DEVICES = {"desktop": (0.45, 0.4), "phone": (0.45, -0.35), "tablet": (0.1, 0.0)}
 _CANDIDATES, _SHOWN = 14, 10
+_FIRST_DAY, _WEEKS, _SEARCHES_AGAIN = np.datetime64("2026-01-05T00:00:00"), 5000, 0.5
 _GRADE_EDGES = (0.02, 0.06, 0.15, 0.3)
 
 
-def example_log(pages: int = 20_000, seed: int = 0) -> ClickLog:
+def example_log(pages: int = 20_000, seed: int = 0, *, visitors: bool = False) -> ClickLog:
     """A simulated log of a shop's search: 160 queries, ten results a page.
 
     Users read down the page as in the DBN, and a noisy ranker moves documents between ranks.
@@ -41,7 +43,10 @@ def example_log(pages: int = 20_000, seed: int = 0) -> ClickLog:
     Parameters
     ----------
     seed
-        Draws the visits. The shop stays the same, so another seed is another day's log.
+        Draws the visits. The shop stays the same, so another seed is another log of that shop.
+    visitors
+        Add the columns `user`, `session` and `time`. The pages and their clicks stay the same.
+        The log spans a week, and the next seed's log the week after.
     """
     if not isinstance(pages, int | np.integer) or pages < 1:
         raise DataError(f"pages must be a whole number, 1 or more, not {pages!r}.")
@@ -63,6 +68,7 @@ def example_log(pages: int = 20_000, seed: int = 0) -> ClickLog:
     clicks = Chain(*chances).visit(generator=generator).clicked.numpy()
 
     results = shop[["query", "doc", "category", "price"]].take(shown.ravel())
+    visits = _visits(device, hour, seed, rng) if visitors else {}
     return ClickLog(
         results.assign(
             page=np.arange(pages).repeat(_SHOWN),
@@ -70,8 +76,30 @@ def example_log(pages: int = 20_000, seed: int = 0) -> ClickLog:
             click=clicks.ravel(),
             device=pd.Categorical.from_codes(device.repeat(_SHOWN), list(_DEVICES)),
             hour=hour.repeat(_SHOWN),
+            **{name: values.repeat(_SHOWN) for name, values in visits.items()},
         )
     )
+
+
+def _visits(
+    device: np.ndarray, hour: np.ndarray, seed: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Each page's user, session and time. A session lies in one hour, and a user has one device."""
+    pages = len(hour)
+    hours = 24 * (7 * (seed % _WEEKS) + np.arange(pages) * 7 // pages) + hour
+    order = np.lexsort((device, hours))
+    begins = rng.random(pages) > _SEARCHES_AGAIN
+    begins[run_starts((hours * len(_DEVICES) + device)[order])] = True
+    session, seconds = np.empty((2, pages), int)
+    session[order] = begins.cumsum() - 1
+    minutes = np.arange(pages) - np.flatnonzero(begins)[session[order]]
+    seconds[order] = (rng.integers(3000, size=pages)[session[order]] + 60 * minutes).clip(max=3599)
+    person = rng.integers(pages // 10 + 1, size=pages)[session]
+    return {
+        "user": person * len(_DEVICES) + device,
+        "session": session,
+        "time": _FIRST_DAY + 3600 * hours + seconds,
+    }
 
 
 def example_labels() -> pd.DataFrame:

@@ -36,6 +36,17 @@ def test_every_feature_matters(frame):
     assert premium["click"].corr(premium["price"]) < -0.03
 
 
+def test_visitors_add_columns_and_change_nothing_else(frame):
+    log = bc.example_log(visitors=True)
+    pd.testing.assert_frame_equal(log.to_pandas()[frame.columns], frame)
+    pages = log.to_pandas().query("rank == 1")
+    assert (pages["time"].dt.hour == pages["hour"]).all()
+    sessions = pages.groupby("session")
+    assert (sessions[["user", "device", "hour"]].nunique() == 1).all(axis=None)
+    assert 1.5 < sessions.size().mean() < 2.5 and sessions.ngroups > pages["user"].nunique()
+    assert log.times().max() < bc.example_log(100, seed=1, visitors=True).times().min()
+
+
 def test_no_pages_is_refused():
     with pytest.raises(bc.DataError, match="pages"):
         bc.example_log(0)
