@@ -21,7 +21,7 @@ from torch import Tensor
 
 from bayesclick.distributions.base import PageDistribution
 from bayesclick.distributions.base import Visit as Visit
-from bayesclick.distributions.recursion import PageLogProb, Taken, advance, walk
+from bayesclick.distributions.recursion import PageLogProb, Taken, advance, reached, walk
 
 ByLastClick = Callable[[Tensor, slice], Tensor]
 """A probability that depends on the last click: (its place from 1, or 0; which results) -> it."""
@@ -123,12 +123,7 @@ class Chain(PageDistribution):
 
     def conditional(self, clicks: Tensor) -> Tensor:
         clicks, click, *going_on = self._rank_first(clicks)
-        _, looking = walk(*Taken(clicks).steps(click, *going_on))
-        # Below an impossible click nothing is defined. Take the limit: the user was looking.
-        if looking.isnan().any():
-            tiny = torch.finfo(looking.dtype).tiny ** 0.5
-            possible = (x.clamp_min(tiny) for x in (click, *going_on))
-            _, looking = walk(*Taken(clicks).steps(*possible))
+        looking = reached(*Taken(clicks).steps(click, *going_on))
         return (looking * click).movedim(0, -1)
 
     def marginals(self) -> tuple[Tensor, Tensor]:

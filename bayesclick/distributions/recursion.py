@@ -6,9 +6,14 @@
 It is the scaled forward algorithm of a two-state hidden Markov model (Rabiner 1989), and a page's
 probability is the product of the outcomes.
 
+Down a long run of skips, `looking` shrinks geometrically, and a click below would divide by almost
+nothing. But a user who clicks has not left at any result above. So the likelihood drops the paths
+on which the user leaves before the last click. The product is the same, and no factor underflows.
+
 Tensors here have the rank as their *first* dimension, so that each step reads contiguous memory.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -44,10 +49,22 @@ def walk(skipped: Tensor, acts: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor
     """The probability of each result's outcome, and of having reached it, down a whole page."""
     looking, outcomes = [acts.new_ones(np.broadcast_shapes(acts.shape, goes_on.shape)[1:])], []
     for step in zip(skipped, acts, goes_on, strict=True):
-        outcome, reached = advance(looking[-1], *step)
+        outcome, next_looking = advance(looking[-1], *step)
         outcomes.append(outcome)
-        looking.append(reached)
+        looking.append(next_looking)
     return torch.stack(outcomes), torch.stack(looking[:-1])
+
+
+def reached(skipped: Tensor, acts: Tensor, goes_on: Tensor) -> Tensor:
+    """The probability of having reached each result, given only the outcomes above it.
+
+    An outcome whose probability is 0, or underflows to 0, has the limit that the user was looking.
+    """
+    one = acts.new_ones(())
+    looking = [one.expand(np.broadcast_shapes(acts.shape, goes_on.shape)[1:])]
+    for passed, acted, goes in zip(skipped[:-1], acts[:-1], goes_on[:-1], strict=True):
+        looking.append(advance(looking[-1], passed, acted, one)[1].nan_to_num(1.0) * goes)
+    return torch.stack(looking)
 
 
 class Taken:
@@ -59,6 +76,13 @@ class Taken:
 
     def probability(self, of_click: Tensor) -> Tensor:
         return torch.addcmul(self.skipped, self.sign, of_click)
+
+    def below_last_click(self) -> Tensor:
+        """1 at each result that has no click at or below it, which the user may not have read."""
+        unread = self.skipped.clone()
+        for below, above in pairwise(reversed(unread.unbind())):
+            above.mul_(below)
+        return unread
 
     def steps(
         self, attract: Tensor, after_click: Tensor, after_skip: Tensor
@@ -78,18 +102,19 @@ class PageLogProb(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, clicks: Tensor, *probabilities: Tensor) -> Tensor:
         taken = Taken(clicks)
-        skipped, acts, goes_on = taken.steps(*probabilities)
-        outcomes, looking = walk(skipped, acts, goes_on)
-        ctx.save_for_backward(clicks, taken.sign, skipped, acts, goes_on, outcomes, looking)
+        _, acts, goes_on = taken.steps(*probabilities)
+        outcomes, looking = walk(unread := taken.below_last_click(), acts, goes_on)
+        saved = clicks, taken.sign, taken.skipped, unread, acts, goes_on, outcomes, looking
+        ctx.save_for_backward(*saved)
         return _log_product(outcomes)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        clicks, sign, skipped, acts, goes_on, outcomes, looking = ctx.saved_tensors
-        acts_scaled, skipped_scaled = acts / outcomes, skipped / outcomes
+        clicks, sign, skipped, unread, acts, goes_on, outcomes, looking = ctx.saved_tensors
+        acts_scaled, unread_scaled = acts / outcomes, unread / outcomes
         d_acts, d_goes_on = torch.empty_like(outcomes), torch.empty_like(outcomes)
-        rows = zip(goes_on, acts_scaled, skipped_scaled, d_acts, d_goes_on, strict=True)
+        rows = zip(goes_on, acts_scaled, unread_scaled, d_acts, d_goes_on, strict=True)
         huge = torch.finfo(acts.dtype).max ** 0.5
 
         # The scaled probability of all that lies below, if the user goes on and if they leave.

@@ -5,6 +5,7 @@ docs/saved-files.md describes the format.
 
 import json
 import os
+import re
 import zlib
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,7 @@ from bayesclick.inference.program.component import ComponentTerm, under
 from bayesclick.inference.state import FitState
 
 FORMAT_VERSION = 2
+_ESTIMATES = re.compile(r"(shared|settled|recent|nuts)/(?!traits/)")  # a feature may be missing
 
 Arrays = dict[str, np.ndarray]
 
@@ -78,6 +80,9 @@ def write(
 ) -> None:
     """Save `fit`. An earlier file at `path` is replaced only once the new one is whole."""
     described, arrays = pack(fit)
+    for name, values in arrays.items():
+        if _ESTIMATES.match(name) and not np.isfinite(values).all():
+            raise DataError(f"This posterior is not finite ({name}), so {path} was not written.")
     text = json.dumps(described | {"progress": progress or {}})
     header = {"bayesclick": str(FORMAT_VERSION), "fit": text, "crc32": _checksum(text, arrays)}
     with replacing(path) as draft:

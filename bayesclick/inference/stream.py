@@ -109,6 +109,7 @@ def _updated(
     for i, batch in enumerate(_minibatches(rows, fit.pages, rng) if single_pass else [learning]):
         seeded = replace(options, seed=(*options.seed, fit.pages, i))
         result = update_sharded(guide, fit.model, batch, seeded, discount)
+        _refuse_unless_finite(fit, result.guide, result.elbo)
         guide, discount, converged = result.guide, 1.0, converged and result.converged
         elbo += [float(value / batch.starts[-1]) for value in result.elbo]
         for left_out in options.collective.all_gather(result.left_out):
@@ -124,6 +125,17 @@ def _updated(
         elbo=tuple(elbo),
         converged=bool(converged),
     )
+
+
+def _refuse_unless_finite(fit: FitState, guide: Guide, elbo: list[float]) -> None:
+    """All processes hold the same shared weights and ELBO, so they stop together."""
+    never_finite = len(elbo) and not np.isfinite(elbo).any()
+    if never_finite or not np.isfinite([guide.mean, guide.variance]).all():
+        raise DataError(
+            f"The fit of {fit.model!r} is not finite, so there is no posterior. A program of your "
+            "own must give every page a probability above 0 and at most 1. Otherwise, look for "
+            "extreme values in the features and the priors."
+        )
 
 
 def _replay_buffer(

@@ -90,6 +90,20 @@ def test_long_pages_stay_finite_in_single_precision(length, click_every, after_s
         np.testing.assert_allclose(gradient, -1 / 0.4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("length", [80, 1000])
+def test_a_click_at_the_foot_of_a_long_page_has_its_closed_form(length):
+    attract, after_skip = (torch.full((length,), x, requires_grad=True) for x in (0.6, 0.8))
+    clicks = (torch.arange(length) == length - 2).float()
+    page = Chain(attract, 0.5, after_skip, torch.ones(length))
+    value = page.log_prob(clicks)
+    by_attract, by_after_skip = torch.autograd.grad(value, (attract, after_skip))
+
+    assert value.item() == pytest.approx((length - 2) * np.log(0.32) + np.log(0.6 * 0.7), rel=1e-5)
+    np.testing.assert_allclose(by_attract[:-2], -1 / 0.4, rtol=1e-5)
+    np.testing.assert_allclose(by_after_skip[:-2], 1 / 0.8, rtol=1e-5)
+    assert page.conditional(clicks)[-1].item() == pytest.approx(0.5 * 0.6)
+
+
 def test_a_second_click_is_impossible_in_a_cascade():
     page = Chain(torch.full((4,), 0.5), 0.0, 1.0, torch.ones(4))
     clicks = torch.tensor([1.0, 0, 1, 0])
