@@ -121,6 +121,19 @@ def example_labels() -> pd.DataFrame:
     )
 
 
+def example_titles() -> pd.DataFrame:
+    """The shop's catalogue: the columns `doc` and `title`."""
+    docs = _shop()["doc"].astype(str).drop_duplicates().reset_index(drop=True)
+    return pd.DataFrame({"doc": docs, "title": docs.str.replace("-", " ")})
+
+
+def example_scores(noise: float = 0.3) -> pd.DataFrame:
+    """A new ranker's `query, doc, score`: true attraction plus noise. The logged one has 0.7."""
+    shop = _shop()
+    score = shop["attraction"] + noise * np.random.default_rng(2011).standard_normal(len(shop))
+    return shop[["query", "doc"]].astype(str).assign(score=score)
+
+
 @cache
 def _shop() -> pd.DataFrame:
     """Each query's candidates, the most popular query first, with their scores before the link."""

@@ -46,7 +46,7 @@ def speed() -> None:
     timed("Simulator.page, 1,000 pages", lambda: [users.page("tent", page) for page in orders])
     four = {name: posts[name] for name in ("PBM", "UBM", "CCM", "DBN")}
     timed("compare, four models, 100k pages", partial(bc.compare, four, test))
-    for job in (dbn.rank, dbn.expected_clicks, dbn.check, dbn.calibration, dbn.to_arviz):
+    for job in (dbn.rank, dbn.check, dbn.calibration, dbn.to_arviz):
         timed(f"{job.__name__}, 100k pages", partial(job, test))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from bayesclick import __version__
-from bayesclick.cli import applying, fitting, inspecting
+from bayesclick.cli import applying, fitting, inspecting, judging
 from bayesclick.cli.printing import in_command_terms, warn
 from bayesclick.errors import DataError
 
@@ -64,6 +64,8 @@ class _Commands(click.Group):
         applying.predict,
         applying.simulate,
         applying.export,
+        judging.evaluate,
+        judging.report,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

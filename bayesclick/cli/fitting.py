@@ -39,12 +39,14 @@ _training = options.together(
 
 @click.command(cls=options.Command, short_help="Fit a model to a built-in log.")
 @options.output("Also write the log, to try the other commands on.")
+@click.option("--report", metavar="FILE", help="Also write a report, as one web page.")
 @options.reporting
-def demo(output: str | None, as_json: bool, quiet: bool) -> None:
+def demo(output: str | None, report: str | None, as_json: bool, quiet: bool) -> None:
     """Fit the DBN to a simulated shop search, and score it on pages that it has not seen."""
+    from bayesclick.example import example_scores, example_titles
     from bayesclick.results.export.tables import write_table
 
-    check_outputs([output])
+    check_outputs([output, report])
     model, log = models_named(["dbn"], {})["dbn"], bc.example_log()
     if output:
         write_table([log.to_pandas()], output)
@@ -58,7 +60,10 @@ def demo(output: str | None, as_json: bool, quiet: bool) -> None:
         f"perplexity {scores['perplexity']:.3f}, AUC {scores['auc']:.3f}",
         f"Wrote the log to {output}" if output else "For your own log: bayesclick fit LOG",
     ]
-    facts |= {"held_out": scores.to_dict(), "files": [output] if output else []}
+    if report:
+        post.to_html(report, test, titles=example_titles(), scores=example_scores())
+        lines.append(f"Wrote a report, with a verdict on a simulated new ranker, to {report}")
+    facts |= {"held_out": scores.to_dict(), "files": [x for x in (output, report) if x]}
     show(facts, ["A simulated shop search.", *lines], as_json)
 
 

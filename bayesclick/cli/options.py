@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -125,15 +125,19 @@ _READING = {
 _SECTIONS = {"Columns of LOG (by default, the option's name)": _COLUMNS, "Reading LOG": _READING}
 
 
-def reads_log(command: Callable[..., Any]) -> Callable[..., Any]:
+def reads_log(command: Callable[..., Any], required: bool = True) -> Callable[..., Any]:
     """Add the argument LOG and its options. The command gets them as one `Scan`, called `log`."""
 
     @wraps(command)
-    def scanning(log: str, **arguments: Any) -> Any:
+    def scanning(log: str | None, **arguments: Any) -> Any:
         options = given({name: arguments.pop(name) for name in (*_COLUMNS, *_READING)})
-        return command(log=_scan(log, options), **arguments)
+        return command(log=None if log is None else _scan(log, options), **arguments)
 
-    return together(click.argument("log"), *_COLUMNS.values(), *_READING.values())(scanning)
+    argument = click.argument("log", required=required)
+    return together(argument, *_COLUMNS.values(), *_READING.values())(scanning)
+
+
+reads_log_if_given = partial(reads_log, required=False)
 
 
 def _scan(path: str, options: dict[str, Any]) -> "Scan":

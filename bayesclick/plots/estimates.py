@@ -8,6 +8,7 @@ import pandas as pd
 from bayesclick.errors import DataError
 from bayesclick.plots import canvas
 from bayesclick.results.display import busiest_query
+from bayesclick.results.report.titles import titles_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,16 +19,27 @@ _DEEPEST_NUMBERED = 12
 
 
 def relevance(
-    post: "Posterior", query: object = None, *, top: int = 20, level: float = 0.9, ax: Any = None
+    post: "Posterior",
+    query: object = None,
+    *,
+    titles: Any = None,
+    top: int = 20,
+    level: float = 0.9,
+    ax: Any = None,
 ) -> "Axes":
-    """The relevance of a query's `top` documents, with intervals. By default, the busiest query."""
+    """The relevance of a query's `top` documents, with intervals. By default, the busiest query.
+
+    `titles` is a table or a file of `doc` and `title`. A document with no title is shown by its id.
+    """
     if pd.api.types.is_list_like(query):
         raise DataError(f"A picture shows one query, not {query!r}.")
     query = busiest_query(post.state) if query is None else query
     whole = post.relevance(level, query=query)
     table = whole.head(top)
-    (ax,) = canvas.panels(ax, size=canvas.rows_size(table["doc"]))
-    canvas.intervals(ax, canvas.label_rows(ax, table["doc"]), table)
+    named = zip(titles_of(post.state, titles, table["doc"]), table["doc"], strict=True)
+    labels = [doc if title is None else title for title, doc in named]
+    (ax,) = canvas.panels(ax, size=canvas.rows_size(labels))
+    canvas.intervals(ax, canvas.label_rows(ax, labels), table)
     if "clicks" in table:
         counts = zip(table["clicks"], table["impressions"], strict=True)
         canvas.note_rows(ax, "clicks / shown", [f"{hits:,} / {shown:,}" for hits, shown in counts])

@@ -1,25 +1,29 @@
 """Questions that only a posterior answers. All use joint draws, so that shared weights cancel."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
 
-from bayesclick.data.arrays import page_hashes, run_starts
-from bayesclick.data.encoded import EncodedLog, concatenate, docs_of, pair_keys, queries_of
+from bayesclick.data.arrays import run_starts
+from bayesclick.data.encoded import EncodedLog, docs_of, pair_keys, queries_of
 from bayesclick.data.encoder import last_values
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError, whole_number
-from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
-from bayesclick.results import pair_tables, propensities, summaries
-from bayesclick.results.draws import available, groups, marginals_of, pair_predictors, pair_values
-from bayesclick.results.prediction import distributions
+from bayesclick.results import pair_tables, summaries
+from bayesclick.results.draws import (
+    available,
+    groups,
+    marginals_of,
+    pair_predictors,
+    pair_values,
+    share_won,
+)
+from bayesclick.results.rankers.places import place_features
+from bayesclick.results.rankers.provenance import marked
 
 PairFeatures = Mapping[str, np.ndarray]
 
@@ -37,11 +41,7 @@ def chance_better(
         pair_keys(queries, _codes(fit, "doc", [doc, other])), return_inverse=True
     )
     first, second = _draws(fit, keys, {}, names, available(fit.guide, draws), seed)[:, places].T
-    return _share_won(first - second)
-
-
-def _share_won(margins: np.ndarray) -> float:
-    return float((np.sign(margins) + 1).mean() / 2)
+    return share_won(first - second)
 
 
 def _codes(fit: FitState, name: str, ids: list[object]) -> np.ndarray:
@@ -79,6 +79,7 @@ def rank(
     top: int | None,
     level: float,
     seed: int,
+    places: str | Sequence[str] | None,
 ) -> pd.DataFrame:
     """See `Posterior.rank`."""
     if by not in ("thompson", "lower", "mean"):
@@ -86,10 +87,12 @@ def rank(
     if log is not None and query is not None:
         raise DataError("Give a log to reorder or a query to rank for, not both.")
     names = pair_predictors(fit, of)
+    staying = ["rank"]
     if log is None:
         rows, table = _known_pairs(fit, query)
     else:
         log = inputs.whole(fit, log).take(slice(None))  # its table is now in sorted order
+        staying += place_features(fit, log, places)
         pair_features = tuple(name for name in fit.guide.pair_feature_names if name in log.features)
         rows, table = fit.encoder.encode(log, pair_features)[1], log.to_pandas()
     if by == "thompson":
@@ -102,14 +105,22 @@ def rank(
         score = np.concatenate(parts)[rows.columns["pair"]]
     order = np.lexsort((-score, inputs.page_of_rows(rows)))
     moved = table.drop(columns=["click", "satisfied"], errors="ignore").take(order)
-    table = moved.reset_index(drop=True).assign(rank=table["rank"])
+    table = moved.reset_index(drop=True).assign(**{name: table[name] for name in staying})
     name = "score"
     while name in table:
         name += "_"
     table = table.assign(**{name: score[order]})
-    if top is None:
-        return table
-    return table.groupby("page").head(whole_number("top", top, 1)).reset_index(drop=True)
+    if top is not None:
+        table = table.groupby("page").head(whole_number("top", top, 1)).reset_index(drop=True)
+    return marked(fit, table)
+
+
+def relevance_of(fit: FitState, keys: np.ndarray, level: float) -> summaries.Summary:
+    """The relevance of these sorted pairs, as `rank` orders them by it."""
+    rows = EncodedLog.of_pairs(np.zeros(1, int), {"pair": np.arange(len(keys))}, {"pair": keys})
+    names = pair_predictors(fit, "relevance")
+    blocks = [_summary(fit, block, {}, names, level) for _, block, _ in _blocks(rows)]
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def _known_pairs(fit: FitState, query: object) -> tuple[EncodedLog, pd.DataFrame]:
@@ -171,54 +182,3 @@ def _thompson(fit: FitState, rows: EncodedLog, names: tuple[str, ...], seed: int
             rng.shuffle(values)
         score[inside] = values[turn[inside] % count, pair[inside] - block.start]
     return score
-
-
-def expected_clicks(
-    fit: FitState, rankings: Any, logged: Any, level: float, draws: int, seed: int
-) -> pd.DataFrame:
-    """See `Posterior.expected_clicks`."""
-    summaries.half_width(level)
-    encoder, proposed = fit.model.encode(fit.encoder, inputs.whole(fit, rankings))
-    if logged is None and not fit.model.of_pages:
-        raise DataError(f"{fit.model!r} keeps no usual ranks. Give the logged rankings too.")
-    if logged is None:
-        other = _in_usual_order(fit, proposed)
-    else:
-        other = fit.model.encode(encoder, inputs.whole(fit, logged))[1]
-    both = concatenate([rows.without("click", "satisfied") for rows in (proposed, other)])
-    both, kinds = _distinct_pages(both)
-    sides = np.split(kinds, [len(proposed)])
-    shares = np.stack([np.bincount(x, minlength=len(both)) / len(x) for x in sides], 1)
-    predictive, draws = (
-        PosteriorPredictive(fit.guide, both, logged=False),
-        available(fit.guide, draws),
-    )
-    totals = np.zeros((draws, 2))
-    for which, count, key in groups(predictive.marginals, draws, seed):
-        answer = predictive.draws(count, np.random.default_rng(key))
-        for pages, clicks in distributions(fit, predictive, answer, torch.float32, count):
-            each = (clicks.mean * pages.shown).sum(-1).numpy()
-            totals[which] += np.einsum("...p,ps->...s", each, shares[pages.which])
-    gain = totals[:, 0] - totals[:, 1]
-    wins = _share_won(gain.round(6))
-    if fit.model.of_pages and not propensities.separable(fit):
-        warnings.warn(propensities.INSEPARABLE, stacklevel=3)
-    table = summaries.of_draws(np.c_[totals, gain], level) | {
-        "chance_best": [wins, 1 - wins, np.nan]
-    }
-    return pd.DataFrame(table, pd.Index(["proposed", "logged", "difference"], name="ranking"))
-
-
-def _distinct_pages(rows: EncodedLog) -> tuple[EncodedLog, np.ndarray]:
-    """One page of each kind, and each page's kind. A busy query shows the same list many times."""
-    hashes = page_hashes(rows.columns.values(), rows.starts)
-    _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
-    return rows.take(firsts), kinds
-
-
-def _in_usual_order(fit: FitState, rows: EncodedLog) -> EncodedLog:
-    pairs = fit.guide.pairs_near(rows.keys)
-    usual = pairs.usual_rank(np.inf)[np.searchsorted(pairs.keys, rows.keys)]
-    order = np.lexsort((usual[rows.columns["pair"]], inputs.page_of_rows(rows)))
-    moved = {name: values[order] for name, values in rows.columns.items() if name != "rank"}
-    return replace(rows, columns=rows.columns | moved)

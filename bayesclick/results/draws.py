@@ -70,3 +70,8 @@ def pair_values(
 ) -> np.ndarray:
     """Relevance, or the one probability that `names` holds."""
     return fit.model.relevance({name: probabilities[name] for name in names})
+
+
+def share_won(margins: np.ndarray) -> float:
+    """The share of draws whose margin is positive. A tie counts a half."""
+    return float((np.sign(margins) + 1).mean() / 2)

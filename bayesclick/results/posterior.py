@@ -30,6 +30,9 @@ from bayesclick.results.evaluate import diagnostics, scoring
 from bayesclick.results.evaluate import labels as label_tables
 from bayesclick.results.export.judgments import judgments
 from bayesclick.results.export.ranker_data import RankerData, click_weights, ranker_data
+from bayesclick.results.rankers.expected import expected_clicks
+from bayesclick.results.rankers.opportunities import opportunities
+from bayesclick.results.report.page import to_html
 from bayesclick.results.simulate import simulation
 
 
@@ -244,6 +247,7 @@ class Posterior:
         top: int | None = None,
         level: float = 0.9,
         seed: int = 0,
+        places: str | Sequence[str] | None = None,
     ) -> pd.DataFrame:
         """Put documents in order, best first.
 
@@ -261,6 +265,9 @@ class Posterior:
             What to order by: "relevance", or a probability such as "attractiveness".
         top
             Keep only this many results of each page.
+        places
+            The features that belong to a place, such as a grid's cell, and do not move with the
+            documents. By default they are found from the log.
 
         Returns
         -------
@@ -269,33 +276,69 @@ class Posterior:
         """
         if self.model.of_rows and not any(each.local for each in self.state.guide.predictors):
             return row_ranking.rank(self.state, log, by, top, level, seed)
-        return as_written(decisions.rank(self.state, log, query, by, of, top, level, seed))
+        return as_written(decisions.rank(self.state, log, query, by, of, top, level, seed, places))
 
     def expected_clicks(
         self,
         rankings: Any,
         logged: Any = None,
         *,
+        independent: bool | None = None,
+        places: str | Sequence[str] | None = None,
         level: float = 0.9,
         draws: int = 200,
         seed: int = 0,
     ) -> pd.DataFrame:
-        """The clicks a page that proposed `rankings` would get, beside the logged ones.
+        """The clicks a page that a new ranker would get, beside the logged rankings.
 
-        Both are judged by the same draws, and a document is no more relevant for being promoted.
+        A new ranker may know things that the posterior does not. How much is learned from the
+        clicks in `logged`, so give pages that neither it nor this posterior was fitted on.
 
         Parameters
         ----------
+        rankings
+            Pages; or a table of `query, doc, score`, by which the pages of `logged` are put in
+            order, highest first. Ties keep the logged order. A result with no score, or with NaN,
+            keeps its rank. Two different scores for one pair are an error.
         logged
-            The rankings to compare with. By default the same pages, with their documents in the
-            order of their usual ranks in the training log, and those never shown last.
+            The rankings to compare with, best with their clicks. By default the same pages, with
+            their documents in order of their usual ranks, and those never shown last.
+        independent
+            True if the ranker has not learned from this posterior's clicks, and False if it knows
+            nothing else. Without held-out clicks, this narrows the interval.
+        places
+            The features that belong to a place on the page, and stay there when documents move. By
+            default they are found from the log.
 
         Returns
         -------
-        The rows `proposed`, `logged` and `difference`, with `mean, sd, lower, upper`. The column
-        `chance_best` is how likely each of the two is to get more clicks than the other.
+        The rows `proposed`, `logged` and `difference`, with `mean, sd, lower, upper`. `chance_best`
+        is how likely each of the two is to get more clicks than the other. `rarely_seen` is the
+        share that rests on pairs shown under 10 times, or on ranks shown under 100 times. A model
+        fitted with a `satisfied` column adds `purchases`, with its own `_sd`, `_lower` and
+        `_upper`. `attrs` has `pages`, `held_out_pages`, `report` and `notes`.
         """
-        return decisions.expected_clicks(self.state, rankings, logged, level, draws, seed)
+        return expected_clicks(
+            self.state, rankings, logged, level, draws, seed, independent, places
+        )
+
+    def opportunities(self, level: float = 0.9, *, draws: int = 200, seed: int = 0) -> pd.DataFrame:
+        """The queries, by the clicks that a better page would win.
+
+        A query's usual page is its most-shown documents, as many as its pages usually hold, in
+        order of mean rank. Its better page is `rank(query=, by="mean", top=)` of that length.
+
+        Parameters
+        ----------
+        draws
+            For the 200 busiest queries. Where there are many others, those get fewer.
+
+        Returns
+        -------
+        The columns `query, pages, mean, sd, lower, upper, total`, largest `total` first. `mean` is
+        the clicks a page that the better page would win, and `total` is that times `pages`.
+        """
+        return opportunities(self.state, level, draws, seed)
 
     def check(
         self,
@@ -496,6 +539,37 @@ class Posterior:
             The options of `judgments`.
         """
         return ranker_data(self.state, features, **grading)
+
+    def to_html(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        log: Any = None,
+        *,
+        titles: Any = None,
+        scores: Any = None,
+        top: int = 100,
+        include_private: bool = False,
+        level: float = 0.9,
+        seed: int = 0,
+    ) -> str | None:
+        """Write a report as one web page that needs no network. With no `path`, return its text.
+
+        It says where clicks are lost, how users read a page, and what the log held.
+
+        Parameters
+        ----------
+        log
+            Pages with clicks on which to check the model, best ones that it was not fitted on.
+        titles
+            A table or a file of `doc` and `title`. A document with no title is shown by its id.
+        scores
+            A new ranker, as `expected_clicks` takes it, to be judged on `log`.
+        top
+            How many queries to list.
+        include_private
+            List the queries that were searched once or by one user, too.
+        """
+        return to_html(self.state, path, log, titles, scores, top, include_private, level, seed)
 
     @takes_run_options
     def update(

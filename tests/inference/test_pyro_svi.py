@@ -188,7 +188,7 @@ def test_a_latent_variable_for_each_page_is_drawn_afresh_for_new_pages():
 
     page = np.arange(800) // 4
     log = pd.DataFrame({"page": page, "doc": np.arange(800) % 4, "click": 1})
-    found = Moody().fit(log, steps=5, draws=20).predict(log).reshape(-1, 4).mean(0)
+    found = Moody().fit(log, steps=5, draws=20, force=True).predict(log).reshape(-1, 4).mean(0)
     np.testing.assert_allclose(found, [1 / 2, 2 / 3, 3 / 4, 4 / 5], atol=0.03)  # Laplace's rule
 
 

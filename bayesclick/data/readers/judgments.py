@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -33,7 +34,7 @@ def read_judgments(path: str | os.PathLike[str]) -> pd.DataFrame:
         for pattern in (_RANKLIB, _QRELS):
             if pattern.fullmatch(first):
                 return _of_lines(file, pattern)
-    return _of_table(path)
+    return read_table(path)
 
 
 def with_usual_names(labels: pd.DataFrame) -> pd.DataFrame:
@@ -46,8 +47,9 @@ def with_usual_names(labels: pd.DataFrame) -> pd.DataFrame:
     return labels
 
 
-def _of_table(path: str | os.PathLike[str]) -> pd.DataFrame:
-    ids = ("query", "doc", *_USUAL_NAMES["doc"])
+def read_table(path: str | os.PathLike[str], more_ids: Sequence[str] = ()) -> pd.DataFrame:
+    """A table about pairs or documents, with its ids as they are written."""
+    ids = ("query", "doc", *_USUAL_NAMES["doc"], *more_ids)
     logs = cell_logs(path, {}, as_written=ids)
     table = pd.concat([log.features.rename(columns=given_name) for log in logs], ignore_index=True)
     query = find("query", list(table))

@@ -9,6 +9,7 @@ from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.log import ClickLog
 from bayesclick.data.repeats import Batches, Fingerprints
 from bayesclick.inference.memory.likeness import Rates
+from bayesclick.inference.memory.page_counts import PageCounts
 from bayesclick.inference.memory.reading import ReadingOptions
 from bayesclick.inference.memory.searches import Searches
 from bayesclick.inference.memory.seen import SeenPages
@@ -18,6 +19,7 @@ Arrays = dict[str, np.ndarray]
 
 # The saved format's keys, which are also these attributes' names today. A key never changes.
 _FINGERPRINTS = ("ids", "results", "clicks", "times")
+_PAGE_COUNTS = ("results", "pages", "length", "lead")
 _SEARCHES = ("count", "top", "user", "shared")
 
 
@@ -38,6 +40,7 @@ class Memory:
     rates: Rates = field(default_factory=Rates)
     salt: int = 0
     visitors: Visitors = field(default_factory=Visitors)
+    page_counts: PageCounts = field(default_factory=PageCounts)
 
     def screened(self, log: ClickLog) -> tuple["Memory", Verdict]:
         """With the users of some pages that `seen` has admitted; and which pages to leave out."""
@@ -50,7 +53,10 @@ class Memory:
         salt = self.salt or int(self.seen.inputs[0])
         searches = self.searches.adding(log, rows, salt)
         reading, rates = self.reading.adding(log), self.rates.adding(rows)
-        return replace(self, reading=reading, searches=searches, rates=rates, salt=salt)
+        grown = replace(self, reading=reading, searches=searches, rates=rates, salt=salt)
+        if log.lone_results:
+            return grown
+        return replace(grown, page_counts=self.page_counts.adding(rows, searches.top))
 
     def pack(self) -> tuple[dict[str, Any], Arrays]:
         """A description for JSON, and arrays."""
@@ -59,6 +65,7 @@ class Memory:
         arrays |= {"pages/starts": seen.batches.starts, "inputs": seen.inputs}
         arrays |= {f"searches/{key}": getattr(self.searches, key) for key in _SEARCHES}
         arrays |= self.visitors.arrays("visitors/")
+        arrays |= {f"counts/{key}": getattr(self.page_counts, key) for key in _PAGE_COUNTS}
         described = {"reading": asdict(self.reading), "rates": asdict(self.rates)}
         flags = {"sampled": seen.sampled, "reused_ids": seen.reused_ids, "salt": self.salt}
         return described | flags, arrays
@@ -74,4 +81,5 @@ class Memory:
             Rates(**described["rates"]),
             described["salt"],
             visitors=Visitors.from_arrays(arrays, "visitors/"),
+            page_counts=PageCounts(*(arrays[f"counts/{key}"] for key in _PAGE_COUNTS)),
         )

@@ -15,13 +15,14 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
+from bayesclick.inference.guide.adjusted import Slope
 from bayesclick.inference.guide.fixed_draw import FixedDraw
 from bayesclick.inference.guide.predictive import own_values
 from bayesclick.inference.primitives import compose, link
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.own_sites import OwnValues
 from bayesclick.inference.state import FitState
-from bayesclick.inference.terms import Column, LinearPredictor, Lookup, Term
+from bayesclick.inference.terms import LinearPredictor, Term
 from bayesclick.results.evaluate import labels
 
 ByPlace = Callable[[np.ndarray, np.ndarray], Any]
@@ -134,16 +135,9 @@ class Drawn:
 
     def answer(self, predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
         tables: dict[Term, Tensor] = {
-            _Column(column_for(predictor.name)): torch.ones(1, dtype=pages.dtype)
+            Slope(column_for(predictor.name)): torch.ones(1, dtype=pages.dtype)
         }
         tables |= {
             term: table.to(pages.dtype) for term, table in self.by_rank[predictor.name].items()
         }
         return compose(tables, pages, lambda total: link(predictor, total))
-
-
-class _Column(Term):
-    """A slope on the column of this name."""
-
-    def lookup(self, column: Column) -> Lookup:
-        return None, column(self.name)
