@@ -14,7 +14,7 @@ from bayesclick.cli import main
 def run(line, status=0):
     result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
     assert result.exit_code == status, result.output
-    return result.output
+    return result.stderr if status else result.stdout
 
 
 def write_report(name, seed):

@@ -111,7 +111,7 @@ def test_early_stopping_keeps_the_best_state():
     model = bc.CTR("fm", options={"dim": 32}, learning_rate=0.05, penalty=0, batch_size=50)
     post = fit(model, TRAIN[:2000], valid=VALID)
     losses = network(post).losses
-    assert 0 < losses.argmin() < len(losses) - 1 and losses[-1] > losses.min() + 0.03
+    assert 0 < losses.argmin() < len(losses) - 1 and losses[-1] > losses.min() + 0.02
     assert -post.score(VALID)["log_likelihood"] == pytest.approx(losses.min(), abs=0.01)
 
 

@@ -25,6 +25,7 @@ from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 
 DENSE_WEIGHTS = 400
 _MOST_STEPS, _CG_STEPS, _SCALE_STEPS = 30, 30, 20
+_BLOCK_EVERY = 8  # Newton steps
 _TOLERANCE = 0.03  # the last step's root mean square, in posterior standard deviations
 _NODES, _NODE_WEIGHTS = np.array([-(3**0.5), 0, 3**0.5]), np.array([1, 4, 1]) / 6  # Gauss-Hermite
 
@@ -67,6 +68,11 @@ class Precision:
         _, new, old = np.intersect1d(dense, self.dense, return_indices=True)
         block[np.ix_(new, new)] += self.block[np.ix_(old, old)]
         return Precision(diagonal, dense, block)
+
+    def rescaled(self, diagonal: np.ndarray) -> "Precision":
+        """With this diagonal, and the same correlations."""
+        ratio = np.sqrt(diagonal[self.dense] / self.diagonal[self.dense].clip(1e-300))
+        return Precision(diagonal, self.dense, self.block * ratio * ratio[:, None])
 
     @cached_property
     def covariance_factor(self) -> np.ndarray:
@@ -164,22 +170,29 @@ class MainEffects:
     def fit(self, data: Observations) -> "MainEffects":
         """The posterior after `data`, by Newton's method."""
         design, current = data.design, self
-        variance = np.zeros(len(data.clicks))
+        variance, squares = np.zeros(len(data.clicks)), design.power(2)
+        touched = np.count_nonzero(np.bincount(design.indices))
         for turn in range(_MOST_STEPS):
             logits = data.offset + design @ current.mean
             probability, curvature = _moments(logits, variance)
             curvature = curvature * data.shown
             gradient = design.T @ (data.clicks - data.shown * probability)
             gradient += self.precision_mean - self.site @ current.mean
-            current = replace(current, site=self.site.plus_rows(design, curvature))
+            # The block is most of a step's cost, and only the last one is kept.
+            if turn % _BLOCK_EVERY:
+                site = current.site.rescaled(self.site.diagonal + squares.T @ curvature)
+            else:
+                site = self.site.plus_rows(design, curvature)
+            current = replace(current, site=site)
             step = self._newton_step(current, design, curvature, gradient)
             step *= self._step_length(current, data, variance, step)
             moved = replace(current, mean=current.mean + step)
             current = moved._with_learned_scales(current.posterior.variance)
-            variance = current.conditional_variance(design)
+            variance = squares @ (1 / current.posterior.diagonal)
             change = (current.mean - moved.mean + step) ** 2 * current.posterior.diagonal
-            if turn and change.sum() < _TOLERANCE**2 * len(np.unique(design.indices)):
+            if turn and change.sum() < _TOLERANCE**2 * touched:
                 break
+        current = replace(current, site=self.site.plus_rows(design, curvature))
         # The site is restated so that, with the entries it has kept, it gives this mean again.
         return replace(current, precision_mean=current.posterior @ current.mean)
 

@@ -23,6 +23,7 @@ _AUXILIARY_RATE = 0.001  # CL4CTR's cross encoder diverges at the backbone's rat
 _BATCH, _LEAST_BATCH, _LEAST_STEPS = 1024, 32, 16
 _WEIGHTS_A_ROW = 1024  # a step over this many weights costs about as much as one row's gradient
 _IMPROVEMENT = 1e-4  # in held-out loss; an epoch that gains less has stalled
+_LONGEST_AVERAGE, _SMOOTH_AVERAGE = 200, 100  # steps
 _STALLS, _SLOWDOWN = 2, 0.3
 
 State = dict[str, Tensor]
@@ -118,7 +119,7 @@ class Trainer:
         usual = np.clip(rows // _LEAST_STEPS, _LEAST_BATCH, max(_BATCH, count // _WEIGHTS_A_ROW))
         self.size = min(self.config.batch_size or int(usual), rows)
         self.pieces = 1 if self.config.batch_size else round(max(self.size / _BATCH, 1))
-        self.window = float(np.clip(rows / self.size / 2, 1, 100))
+        self.window = float(np.clip(rows / self.size, 1, _LONGEST_AVERAGE))  # an epoch, in steps
         for table in self.tables:
             if self.pieces > 1 or table.sparse:
                 table.sparse = True
@@ -144,7 +145,9 @@ class Trainer:
         """Train until the held-out loss is below `enough`, or stalls after `least_batches`."""
         data, stalls, schedule = self.data, 0, []
         best, losses = copy.deepcopy(self.average), [data.held_out_loss(self.average)]
-        while stalls < _STALLS and len(losses) <= self.config.epochs:
+        # A long average has removed the noise that a lower rate would, so one stall is enough.
+        patience = 1 if self.window >= _SMOOTH_AVERAGE else _STALLS
+        while stalls < patience and len(losses) <= self.config.epochs:
             schedule.append(_SLOWDOWN**stalls)
             self._epoch(schedule[-1], rng)
             callback()
