@@ -85,14 +85,16 @@ class ChainLikelihood(SparseLikelihood):
         return self._evaluate(guide, self._blocks, bool(self._may_be_factors))
 
     def _node(self, name: str, guide: Normal) -> Tensor:
-        """A query's pairs deviate together as far as they are correlated, for they share pages."""
+        """A pair takes its query's sign with the probability (1 + their correlation) / 2.
+
+        Two pairs of a query then have the guide's covariance, which matters since they share pages.
+        """
         if name not in self.local or guide.common_sd is None:
             return super()._node(name, guide)
-        k = self.local[name]
-        common = self._at_patterns(name, guide.common_sd[k] * self._query_signs[k])
-        variance = self._eta(name, guide.variance, self._squared_designs)
-        own = variance.addcmul_(common, common, value=-1).clamp_min_(0).sqrt_()
-        return common.addcmul_(own, self.signs[name])
+        k, variance = self.local[name], self.variables.split(guide.variance)[0]
+        correlation = guide.common_sd[k] * self._query_signs[k] / np.sqrt(variance[k].clip(1e-12))
+        signs = self._at_patterns(name, correlation).add_(self.lots[name])
+        return self._sd(name, guide).copysign_(signs)
 
     @cached_property
     def _query_signs(self) -> np.ndarray:

@@ -77,8 +77,8 @@ def wide_first(shown: np.ndarray) -> np.ndarray:
     return np.r_[np.flatnonzero(wide), np.flatnonzero(~wide)]
 
 
-def sign_bits(patterns: EncodedLog, salts: np.ndarray) -> np.ndarray:
-    """32 random bits for each covariate pattern, the same in whichever batch or shard it is."""
+def uniform_lots(patterns: EncodedLog, salts: np.ndarray, predictor: int) -> np.ndarray:
+    """A number from -1 to 1 for each covariate pattern, the same in any batch or shard."""
     columns, state = patterns.columns, np.ones(len(patterns), np.uint64)
     if "pair" in columns:
         state += patterns.keys.astype(np.uint64).take(columns["pair"])
@@ -87,4 +87,7 @@ def sign_bits(patterns: EncodedLog, salts: np.ndarray) -> np.ndarray:
         state ^= state >> 29
         if name in columns:
             state += columns[name].astype(np.uint64)
-    return (state * salts[0] >> 32).astype(np.uint32)
+    bits = (state * salts[0] >> 32).astype(np.uint32)
+    # Each predictor reads its own bit for the sign, and the others from there on for the size.
+    turn = predictor % 32 + 1
+    return (~(bits >> turn | bits << 32 - turn)).view(np.int32) * np.float32(2**-31)

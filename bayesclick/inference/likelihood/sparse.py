@@ -26,7 +26,7 @@ from bayesclick.inference.likelihood.base import Evaluation, Likelihood, Normal
 from bayesclick.inference.likelihood.batching import BATCH_VALUES, Patterns, Run, make_batches
 from bayesclick.inference.likelihood.derivatives import AtNodes, Block, Derivatives, differentiate
 from bayesclick.inference.likelihood.keys import Keys
-from bayesclick.inference.likelihood.quadrature import sign_bits
+from bayesclick.inference.likelihood.quadrature import uniform_lots
 from bayesclick.inference.terms import LinearPredictor
 
 Moments = dict[str, tuple[Tensor, Tensor]]
@@ -52,8 +52,9 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
         How many impressions each of `rows` stands for, if not one.
     patterns
         Each predictor's covariate patterns, as pages of one result.
-    pair, designs
-        For each of those patterns, its place among the variables' pairs, and its row of X.
+    pair, designs, lots
+        For each of those patterns: its place among the variables' pairs, its row of X, and a random
+        number from -1 to 1 that decides its sign in the quadrature.
     """
 
     linear: ClassVar[bool] = True
@@ -83,10 +84,10 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
         values = int(BATCH_VALUES[device.type] * self.batch_share)
         self.batches = list(make_batches(self.rows, runs, values, self.repeats, device))
 
-        self.patterns, self.pair, self.designs, self.signs = {}, {}, {}, {}
+        self.patterns, self.pair, self.designs, self.lots = {}, {}, {}, {}
         keys, alike = cache(partial(Keys, self.rows)), {}
         salts = rng.integers(2**63, size=2, dtype=np.uint64) * 2 + 1
-        for bit, predictor in enumerate(self.predictors):
+        for i, predictor in enumerate(self.predictors):
             name, kind = (
                 predictor.name,
                 (_reads(predictor), predictor.constant, predictor.at_clicks),
@@ -96,8 +97,7 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
             self.patterns[name], indexes = patterns, _ = alike[kind]
             for batch, index in zip(self.batches, indexes, strict=True):
                 batch.patterns[name] = index
-            coins = (sign_bits(patterns, salts) >> bit % 32 & 1).astype(np.int8)
-            self.signs[name] = self._tensor(coins * 2 - 1)
+            self.lots[name] = self._tensor(uniform_lots(patterns, salts, i))
             if predictor.local:
                 self.pair[name] = torch.from_numpy(places[patterns.columns["pair"]]).to(device)
             if predictor.direct_terms:
@@ -135,12 +135,14 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
         parts = [self._at_patterns(name, totals[self.local[name]])] if name in self.local else []
         if name in designs:
             parts.append(self._tensor(designs[name] @ shared))
-        return reduce(add, parts) if parts else torch.zeros_like(self.signs[name])
+        return reduce(add, parts) if parts else torch.zeros_like(self.lots[name])
 
     def _node(self, name: str, guide: Normal) -> Tensor:
         """A predictor's deviation from its mean at the quadrature node z = 1."""
-        variance = self._eta(name, guide.variance, self._squared_designs)
-        return variance.sqrt_().mul_(self.signs[name])
+        return self._sd(name, guide).copysign_(self.lots[name])
+
+    def _sd(self, name: str, guide: Normal) -> Tensor:
+        return self._eta(name, guide.variance, self._squared_designs).sqrt_()
 
     def _differentiate(
         self, moments: Moments, wanted: Collection[Block] = (), by_result: bool = False
@@ -187,7 +189,7 @@ class SparseLikelihood(Likelihood[SparseEvaluation]):
     ) -> SparseEvaluation:
         """A pass that finds each local predictor's curvature with itself, and any `wanted`."""
         moments = {
-            k: (self._eta(k, guide.mean, self.designs), self._node(k, guide)) for k in self.signs
+            k: (self._eta(k, guide.mean, self.designs), self._node(k, guide)) for k in self.lots
         }
         for name, offset in self._offsets.items():
             moments[name][0].add_(offset)
