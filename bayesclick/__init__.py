@@ -44,6 +44,7 @@ _HOMES = {
         "PBM",
         "SDBN",
         "UBM",
+        "Unified",
         "Cascade",
         "ClickModel",
         "load",

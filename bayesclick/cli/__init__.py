@@ -75,6 +75,6 @@ def main() -> None:
 
     \b
     From a log to a judgment list:
-      bayesclick fit clicks.csv --model dbn
+      bayesclick fit clicks.csv
       bayesclick export clicks.bayesclick --format quepid
     """

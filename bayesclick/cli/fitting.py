@@ -42,12 +42,12 @@ _training = options.together(
 @click.option("--report", metavar="FILE", help="Also write a report, as one web page.")
 @options.reporting
 def demo(output: str | None, report: str | None, as_json: bool, quiet: bool) -> None:
-    """Fit the DBN to a simulated shop search, and score it on pages that it has not seen."""
+    """Fit a simulated shop search, and score the fit on pages that it has not seen."""
     from bayesclick.example import example_scores, example_titles
     from bayesclick.results.export.tables import write_table
 
     check_outputs([output, report])
-    model, log = models_named(["dbn"], {})["dbn"], bc.example_log()
+    model, log = models_named(["unified"], {})["unified"], bc.example_log(visitors=True)
     if output:
         write_table([log.to_pandas()], output)
     train, test = log.split(0.25)
@@ -72,8 +72,8 @@ def demo(output: str | None, report: str | None, as_json: bool, quiet: bool) -> 
     "-m",
     "--model",
     type=click.Choice(NAMES, case_sensitive=False),
-    default="dbn",
-    help="Default: dbn.",
+    default="unified",
+    help="Default: unified.",
 )
 @click.option(
     "--method",
@@ -234,7 +234,7 @@ def _summary(post: "bc.Posterior", relevance: "pd.DataFrame") -> tuple[dict[str,
         "notes": notes,
     }
     sizes = (counted(facts["pages"], "page"), counted(len(shown), "query"))
-    examined = propensities["mean"].head(_RANKS_SHOWN)
+    examined = propensities.groupby("rank")["mean"].mean().head(_RANKS_SHOWN)
     lines = [
         f"{post.model!r} on {', '.join(sizes)}, {counted(len(relevance), 'pair')}",
         *(f"  {note}" for note in notes),

@@ -13,7 +13,8 @@ from bayesclick.cli import ads, options
 from bayesclick.errors import DataError
 
 NAMES = (*options.MODELS, *ads.MODELS)
-_OF_THE_GCM = ("user", "doc")
+_SIDES = ("user", "doc")
+_TAKEN_BY = {"user": {"unified", "gcm"}, "doc": {"unified", "gcm"}, "layout": {"unified"}}
 
 
 @cache
@@ -51,15 +52,18 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def gathering(**arguments: Any) -> Any:
-        settings = {name: arguments.pop(name) for name in ("usual_rank", "fixed", "priors")}
-        settings |= {side: arguments.pop(f"{side}_features") for side in _OF_THE_GCM}
+        settings = {
+            name: arguments.pop(name) for name in ("usual_rank", "fixed", "priors", "layout")
+        }
+        settings |= {side: arguments.pop(f"{side}_features") for side in _SIDES}
         settings |= {name: arguments.pop(name) for name in ads.OPTIONS}
         return command(settings=options.given(settings), **arguments)
 
     assigning: dict[str, Any] = {"multiple": True, "callback": _assignments}
     return options.together(
-        options.names("--user-features", help="gcm: the columns that describe the visit."),
-        options.names("--doc-features", help="gcm: the columns that describe the result."),
+        options.names("--user-features", help="unified, gcm: the columns that describe the visit."),
+        options.names("--doc-features", help="unified, gcm: the columns that describe the result."),
+        click.option("--layout", metavar="NAME", help="unified: the column with a page's layout."),
         click.option(
             "--usual-rank/--no-usual-rank",
             default=None,
@@ -74,7 +78,7 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def models_named(names: Iterable[str], settings: dict[str, Any]) -> dict[str, Any]:
-    """The models by their names in lower case. Features go to the GCM alone."""
+    """The models by their names in lower case. Features go to the models that take them."""
     names = [name.lower() for name in names]
     if unknown := [name for name in names if name not in NAMES]:
         raise DataError(f"There is no model {unknown[0]!r}. Use {', '.join(NAMES)}.")
@@ -84,14 +88,17 @@ def models_named(names: Iterable[str], settings: dict[str, Any]) -> dict[str, An
         raise DataError(
             "--fix, --usual-rank and --user-features or --doc-features are for click models."
         )
-    common = {name: value for name, value in settings.items() if name not in _OF_THE_GCM}
-    if common != settings and "gcm" not in names:
-        raise DataError("Only the GCM takes features. Add --model gcm.")
+    for setting, takers in _TAKEN_BY.items():
+        if setting in settings and not takers & {*names}:
+            takes = "a layout" if setting == "layout" else "features"
+            raise DataError(f"None of these models takes {takes}. Add --model {max(takers)}.")
     _import_models()
     classes = {name.lower(): name for name in dir(bc)}
     return {
         name: ads.model_named(name, given)
         if name in ads.MODELS
-        else getattr(bc, classes[name])(**(settings if name == "gcm" else common))
+        else getattr(bc, classes[name])(
+            **{k: v for k, v in settings.items() if name in _TAKEN_BY.get(k, [name])}
+        )
         for name in names
     }

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-MODELS = ("pbm", "ubm", "cascade", "dcm", "ccm", "sdbn", "dbn", "gcm")
+MODELS = ("unified", "pbm", "ubm", "cascade", "dcm", "ccm", "sdbn", "dbn", "gcm")
 
 
 class Command(click.Command):

@@ -11,6 +11,7 @@ from bayesclick.data.arrays import ranges, unique_inverse
 
 DOC_BITS = 32
 LENGTHS = "page"  # a name that no feature can have
+DAY = "day_of_page"  # the column with each page's day since 1970, for a model that follows drift
 
 
 def pair_keys(queries: np.ndarray, docs: np.ndarray) -> np.ndarray:

@@ -36,6 +36,23 @@ def last_click(clicks: Tensor) -> Tensor:
     return torch.nn.functional.pad(upto[..., :-1], (1, 0))
 
 
+def combined(function: Callable[..., Tensor], *probabilities: Probability) -> Probability:
+    """`function` of some probabilities, any of which may depend on the last click."""
+    if not any(map(callable, probabilities)):
+        return function(*probabilities)
+    return lambda last, results: function(*(_at(x, last, results) for x in probabilities))
+
+
+def _at(given: Probability, last: Tensor | None, results: slice) -> Tensor | float:
+    if callable(given):
+        assert last is not None
+        return given(last, results)
+    if not isinstance(given, Tensor):
+        return given
+    whole = results == slice(None) or given.shape[-1:] in ((), (1,))
+    return torch.atleast_1d(given) if whole else given[..., results]
+
+
 class _Step(NamedTuple):
     """The probabilities at some results. `examine` is None if every result reached is examined."""
 
@@ -68,13 +85,8 @@ class _Probabilities:
         return not self.shown[..., -1].min()
 
     def _resolve(self, given: Probability, last: Tensor | None, results: slice) -> Tensor:
-        if callable(given):
-            assert last is not None
-            return given(last, results)
-        if not isinstance(given, Tensor):
-            return self.shown.new_full((1,), given)
-        whole = results == slice(None) or given.shape[-1:] in ((), (1,))
-        return torch.atleast_1d(given) if whole else given[..., results]
+        value = _at(given, last, results)
+        return value if isinstance(value, Tensor) else self.shown.new_full((1,), value)
 
     def at(self, last: Tensor | None, results: slice) -> _Step:
         """At some results, given the last click above them. Padding attracts no one."""

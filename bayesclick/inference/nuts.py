@@ -31,7 +31,7 @@ from bayesclick.inference.guide.predictive import with_usual_rank
 from bayesclick.inference.primitives import PYRO_STACK, WithPredictors
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.pyro_svi import Problem, Trained, site_draws
-from bayesclick.inference.terms import PAIR, QUERY
+from bayesclick.inference.terms import PAIR
 
 _LOG_PRECISION_SD = 0.3  # typical of the small logs that NUTS is for
 _PILOT_DRAWS, _TOO_NARROW = 400, 1.5
@@ -44,7 +44,12 @@ class _Coordinates:
         self.guide, self.rows, self.marginals = guide, rows, Marginals(guide, guide.all_pairs())
         self.variables = variables = self.marginals.variables
         self.query = torch.from_numpy(rows.by_pair["query"]).long()
-        local = [len(variables.queries.sizes), len(rows.keys)] * len(variables.local_predictors)
+        queries = len(variables.queries.sizes)
+        local = [
+            n
+            for x in variables.local_predictors
+            for n in (queries * len(x.query_terms), len(rows.keys))
+        ]
         self.sizes = [len(variables.learned), len(guide.dense), len(guide.independent), *local]
         self.order = np.argsort(np.r_[guide.dense, guide.independent])
         self.cross_precision = [x.tocoo() for x in self.marginals.cross_precision]
@@ -79,7 +84,10 @@ class _Coordinates:
         weights = {t: shared[m] - guide.weights.terms[t].mean for t, m in self.members.items()}
         totals = []
         for k, predictor in enumerate(self.variables.local_predictors):
-            pair, query = predictor.table(PAIR), predictor.table(QUERY)
+            pair, effects = (
+                predictor.table(PAIR),
+                [predictor.table(t) for t in predictor.query_terms],
+            )
             (numbers, multipliers), cross = self.variables.centres[k], self.cross_precision[k]
             centre = shared[numbers] @ tensor(multipliers)
             centre = centre + tensor(self.variables.centre(k, 0 * guide.mean))
@@ -90,19 +98,32 @@ class _Coordinates:
             # The local block given these scales: a fixed map would leave a funnel, which NUTS
             # explores poorly.
             conditional_variance, by_query = 1 / (evidence + precision[pair]), 0 * evidence
-            if query in precision:
-                shrinkage, zeros = (
-                    precision[pair] * conditional_variance,
-                    torch.zeros_like(local[2 * k]),
+            if effects:
+                given = self.marginals.local_blocks[k].effects
+                design = torch.stack(
+                    [
+                        tensor(x.covariate) if x.covariate is not None else 0 * slope + 1
+                        for x in given
+                    ],
+                    1,
                 )
-                variance = 1 / (
-                    precision[query] + zeros.index_add(0, self.query, evidence * shrinkage)
+                shrunk = (precision[pair] * conditional_variance)[:, None] * design
+                noise = local[2 * k].view(-1, len(effects), 1)
+                matrix = (
+                    torch.stack([precision[t] for t in effects]).diag().expand(len(noise), -1, -1)
                 )
-                mean = variance * zeros.index_add(0, self.query, shrinkage * slope)
-                weights[query] = mean + variance.sqrt() * local[2 * k]
-                by_query, jacobian = weights[query][self.query], jacobian + variance.log().sum() / 2
-            else:
-                jacobian = jacobian - local[2 * k].square().sum() / 2  # unused: keep them proper
+                matrix = matrix.index_add(
+                    0, self.query, evidence[:, None, None] * shrunk[:, :, None] * design[:, None]
+                )
+                vector = torch.zeros_like(noise).index_add(
+                    0, self.query, (slope[:, None] * shrunk)[..., None]
+                )
+                factor = torch.linalg.cholesky_ex(matrix).L
+                whitened = torch.linalg.solve_triangular(factor, vector, upper=False) + noise
+                values = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]
+                weights |= dict(zip(effects, values.T, strict=True))
+                by_query = (values[self.query] * design).sum(1)
+                jacobian = jacobian - factor.diagonal(0, 1, 2).log().sum()
             weights[pair] = (
                 conditional_variance * (slope - evidence * by_query)
                 + conditional_variance.sqrt() * local[2 * k + 1]

@@ -22,6 +22,7 @@ from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError
 from bayesclick.files import replacing
 from bayesclick.inference.guide.draws import OwnSites, Samples
+from bayesclick.inference.guide.drift import Drift
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites
@@ -58,6 +59,7 @@ _PAIR_ARRAYS = {
     "own": "local_precision",
 }
 _SAMPLE_ARRAYS = {"shared": "shared", "totals": "totals"}
+_DRIFT_FIELDS = {"day": "day", "log_likelihoods": "log_likelihoods"}
 _FIT_FIELDS = {
     "pages": "pages",
     "impressions": "impressions",
@@ -137,6 +139,8 @@ def pack(fit: FitState) -> tuple[dict[str, Any], Arrays]:
         "scalings": fit.encoder.scalings,
         **about_draws,
     }
+    if guide.drift.day is not None:
+        described["drift"] = _by_key(guide.drift, _DRIFT_FIELDS)
     return described | ({"memory": remembered} if remembered else {}), arrays
 
 
@@ -180,6 +184,8 @@ def unpack(
     guide = replace(guide, usual_ranks=UsualRanks(*guide.usual_ranks)).anchored(
         *guide.usual_rank_prior
     )
+    if "drift" in described:
+        guide = replace(guide, drift=Drift(**_by_attribute(described["drift"], _DRIFT_FIELDS)))
     encoder = Encoder(
         {name: _unpack_ids(values) for name, values in under("ids", arrays).items()},
         {name: (centre, spread) for name, (centre, spread) in described["scalings"].items()},

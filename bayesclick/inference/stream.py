@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from bayesclick.data.encoded import EncodedLog, concatenate
+from bayesclick.data.encoded import DAY, EncodedLog, concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.data.overview import without_lone_clicks
 from bayesclick.data.parsing.queries import FOLDED
@@ -31,6 +31,8 @@ def admitted(
 
     The pages are not yet fitted. `likeness` refuses them if they are unlike the earlier logs.
     """
+    if (model := fit.model.for_log(log)) is not fit.model:
+        fit = replace(fit, model=model, guide=Guide.prior(model.predictors()))
     encoder, rows = fit.model.encode(fit.encoder, log)
     if "click" not in rows.columns:
         raise DataError(fit.model.no_outcome)
@@ -172,6 +174,8 @@ def resampled(fit: FitState, rows: EncodedLog, rng: np.random.Generator) -> Enco
             deepest = np.searchsorted(pool.starts, pool.columns["rank"].argmax(), "right") - 1
             chosen = np.union1d(rng.choice(len(pool), size, replace=False), deepest)
             parts.append(
-                EncodedLog.from_global_codes(pool.take(chosen).without("satisfied").global_codes())
+                EncodedLog.from_global_codes(
+                    pool.take(chosen).without("satisfied", DAY).global_codes()
+                )
             )
     return concatenate(parts)

@@ -21,6 +21,7 @@ _RANK_BUCKET, _CELL_BUCKET = (
     np.searchsorted(edges, np.arange(_DEEPEST + 1), "right") - 1
     for edges in (RANK_EDGES, CELL_EDGES)
 )
+_LAYOUT_RANKS = 32
 
 USUAL_RANK_CENTRE = 1.5  # the mean log rank of a page of ten
 
@@ -179,6 +180,52 @@ class Rank(Term):
 
 
 @dataclass(frozen=True)
+class LogRank(Term):
+    """A slope on the log of the rank."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("rank",)
+
+    def lookup(self, column: Column) -> Lookup:
+        return None, np.log(column("rank"), dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class RankByLayout(Term):
+    """A weight for each rank in each value of the category `layout`. Ranks past 31 share one."""
+
+    layout: str = "layout"
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("rank", self.layout)
+
+    def levels(self, rows: EncodedLog) -> np.ndarray:
+        layouts = rows.levels.get(self.layout, np.zeros(1, np.int64))
+        return (layouts[:, None] * _LAYOUT_RANKS + np.arange(_LAYOUT_RANKS)).ravel()
+
+    def lookup(self, column: Column) -> Lookup:
+        return column(self.layout) * _LAYOUT_RANKS + column("rank").clip(1, _LAYOUT_RANKS) - 1, None
+
+    def layouts(self, codes: np.ndarray) -> np.ndarray:
+        """The layout's global code, for each weight's."""
+        return codes // _LAYOUT_RANKS
+
+
+@dataclass(frozen=True)
+class Covariate(Term):
+    """A slope on a column of numbers that the model's own `encode` adds."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def lookup(self, column: Column) -> Lookup:
+        return None, column(self.name)
+
+
+@dataclass(frozen=True)
 class RankAndLastClick(Term):
     """A weight for each rank and distance from the last click."""
 
@@ -206,6 +253,7 @@ QUERY = Feature("query")
 QUERY_SLOPE = QuerySlope("query_slope")
 PAIR = Feature("pair")
 RANK = Rank("rank", scale=1.0)
+LOG_RANK = LogRank("log_rank", scale=1.0)
 RANK_AND_LAST_CLICK = RankAndLastClick("rank_and_last_click", scale=1.0)
 
 

@@ -12,6 +12,7 @@ from bayesclick.models.gcm import GCM
 from bayesclick.models.mf import MF
 from bayesclick.models.pbm import PBM
 from bayesclick.models.ubm import UBM
+from bayesclick.models.unified import Unified
 
 __all__ = [
     "CCM",
@@ -26,5 +27,6 @@ __all__ = [
     "UBM",
     "Cascade",
     "ClickModel",
+    "Unified",
     "load",
 ]

@@ -138,7 +138,7 @@ class Model(Program):
         return Pages(rows, np.arange(len(rows)), dtype)
 
     def __repr__(self) -> str:
-        settings = [(f.name, getattr(self, f.name), f.default) for f in fields(self)]
+        settings = [(f.name, getattr(self, f.name), f.default) for f in fields(self) if f.repr]
         changed = [f"{k}={v!r}" for k, v, default in settings if v != default and v not in ({}, ())]
         return f"{type(self).__name__}({', '.join(changed)})"
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoder import Encoder
+from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
+from bayesclick.distributions.outcomes import Counts
+from bayesclick.distributions.page import Examined
 from bayesclick.errors import DataError
 from bayesclick.inference.components.factors import Factors
 from bayesclick.inference.primitives import score
@@ -73,6 +79,38 @@ class ClickModel(Model):
     def from_settings(cls, settings: dict[str, Any], attached: dict[str, np.ndarray]) -> Self:
         backbone: Any = settings["backbone"] and CTR.from_settings(settings["backbone"], attached)
         return cls(**settings | {"backbone": backbone})
+
+    @cached_property
+    def needs_whole_pages(self) -> bool:
+        """Whether a click depends on the other results of its page."""
+        terms = (term for predictor in self.predictors() for term in predictor.terms)
+        return self.coupling == "page" or any("last_click" in term.reads for term in terms)
+
+    def for_log(self, log: ClickLog) -> Self:
+        if log.lone_results and self.needs_whole_pages:
+            raise self._lacks_pages(log)
+        return self
+
+    def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
+        if log.impressions is not None and self.needs_whole_pages:
+            raise self._lacks_pages(log)
+        return super().encode(encoder, log)
+
+    def _lacks_pages(self, log: ClickLog) -> DataError:
+        has = "results with no page id" if log.impressions is None else "totals"
+        return DataError(
+            f"This {type(self).__name__} needs whole pages, and the log has {has}. "
+            "Fit PBM or a new Unified model to it."
+        )
+
+    def measures_rates(self, rows: EncodedLog) -> bool:
+        return "count" in rows.columns
+
+    def by_position(self, attract: Any, examine: Any, pages: Pages) -> Any:
+        """The distribution of clicks that depend on their own result alone: pages, or totals."""
+        if self.measures_rates(pages.rows):
+            return Counts(attract * examine, pages.shown)
+        return Examined(attract, examine, pages.shown)
 
     def chance(
         self,

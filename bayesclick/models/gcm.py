@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -24,7 +25,39 @@ from bayesclick.models.click_model import ClickModel
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class GCM(ClickModel):
+class FeatureModel(ClickModel):
+    """A chain whose probabilities depend on features of the visit and of the result."""
+
+    user: Sequence[str] = ()
+    doc: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for side in ("user", "doc"):
+            object.__setattr__(self, side, names(getattr(self, side)))
+        features = [*self.user, *self.doc]
+        if twice := {name for name in features if features.count(name) > 1}:
+            raise DataError(f"The features {sorted(twice)} are named twice. Name each once.")
+        super().__post_init__()
+
+    @property
+    def feature_terms(self) -> list[Term]:
+        of_user = [Feature(name, of_user=True) for name in self.user if name != "query"]
+        return [*of_user, *(Feature(name) for name in self.doc if name != "query")]
+
+    def going_on(
+        self, terms: Sequence[Term], pages: Pages, click_bias: float, skip_bias: float
+    ) -> tuple[Any, Any]:
+        """The probabilities of going on after a click and after a skip, with these prior means."""
+        # A learned scale would take one visitor's patience for a trait of the query.
+        both = [QUERY.prior(0.0, 0.2), *terms] + [USUAL_RANK.prior(0.0, 0.2)] * self.usual_rank
+        clicked = [BIAS.prior(click_bias, 1.0), PAIR, *both]
+        skipped = [BIAS.prior(skip_bias, 1.0), PAIR.prior(0.0, 0.15), *both]
+        after_click = self.chance("after_click", clicked, pages, at_clicks=True)
+        return after_click, self.chance("after_skip", skipped, pages)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class GCM(FeatureModel):
     """The general click model: a chain in which every chance depends on every feature.
 
     An examined result is clicked with the chance `attractiveness` (R). The user goes on with the
@@ -44,8 +77,6 @@ class GCM(ClickModel):
         Let the rank's weight depend on the last click above it, as in UBM.
     """
 
-    user: Sequence[str] = ()
-    doc: Sequence[str] = ()
     last_click: bool = True
 
     groups = {
@@ -55,25 +86,9 @@ class GCM(ClickModel):
         "continuation": ("after_click", "after_skip"),
     }
 
-    def __post_init__(self) -> None:
-        for side in ("user", "doc"):
-            object.__setattr__(self, side, names(getattr(self, side)))
-        features = [*self.user, *self.doc]
-        if twice := {name for name in features if features.count(name) > 1}:
-            raise DataError(f"The features {sorted(twice)} are named twice. Name each once.")
-        super().__post_init__()
-
     def program(self, pages: Pages) -> Tensor | None:
-        common = [
-            (RANK_AND_LAST_CLICK if self.last_click else RANK).prior(0.0, None),
-            *(Feature(name, of_user=True) for name in self.user if name != "query"),
-            *(Feature(name) for name in self.doc if name != "query"),
-        ]
-        # A learned scale would take one visitor's patience for a trait of the query.
-        going_on: list[Term] = [QUERY.prior(0.0, 0.2), *common]
-        going_on += [USUAL_RANK.prior(0.0, 0.2)] if self.usual_rank else []
-        skipping = [BIAS.prior(1.0, 1.0), PAIR.prior(0.0, 0.15), *going_on]
+        by_rank = (RANK_AND_LAST_CLICK if self.last_click else RANK).prior(0.0, None)
+        common = [by_rank, *self.feature_terms]
         attract = self.chance("attractiveness", [*self.attraction, *common], pages)
-        after_click = self.chance("after_click", [BIAS, PAIR, *going_on], pages, at_clicks=True)
-        after_skip = self.chance("after_skip", skipping, pages)
+        after_click, after_skip = self.going_on(common, pages, 0.0, 1.0)
         return observe("clicks", Chain(attract, after_click, after_skip, pages.shown), pages.clicks)

@@ -24,7 +24,7 @@ from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import Feature, Matrix, Vector
-from bayesclick.results import arviz_compat, pair_tables, shared_tables
+from bayesclick.results import arviz_compat, at_top, pair_tables, shared_tables
 from bayesclick.results.draws import groups, pair_values
 from bayesclick.results.evaluate.page_scores import log_likelihood
 from bayesclick.results.prediction import distributions, predictive_of
@@ -224,8 +224,8 @@ class _Layout:
     ) -> dict[str, Any]:
         """The same draws as `PosteriorPredictive.draws` makes from this `key`."""
         shared, totals = marginals.draw(count, np.random.default_rng(key))
-        probabilities = pair_tables.pair_probabilities(
-            marginals, shared, totals, np.searchsorted(marginals.pairs.keys, keys)
+        probabilities = at_top.pair_probabilities(
+            self.fit.model, marginals, shared, totals, np.searchsorted(marginals.pairs.keys, keys)
         )
         variables: dict[str, Any] = {}
         links = {

@@ -13,7 +13,7 @@ from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
-from bayesclick.results import pair_tables, summaries
+from bayesclick.results import at_top, pair_tables, summaries
 from bayesclick.results.draws import (
     available,
     groups,
@@ -65,7 +65,7 @@ def _draws(
     for which, count, key in groups(marginals, draws, seed):
         drawn = marginals.draw(count, np.random.default_rng(key))
         values[which] = pair_values(
-            fit, names, pair_tables.pair_probabilities(marginals, *drawn, places)
+            fit, names, at_top.pair_probabilities(fit.model, marginals, *drawn, places)
         )
     return values
 
@@ -163,7 +163,7 @@ def _summary(
         marginals_of(fit, keys, pair_features),
         [fit.guide.predictor(name) for name in names],
     )
-    summary = pair_tables.summary_of(marginals, predictors, fit.model.relevance, level)
+    summary = pair_tables.summary_of(fit.model, marginals, predictors, fit.model.relevance, level)
     return {name: x[np.searchsorted(marginals.pairs.keys, keys)] for name, x in summary.items()}
 
 

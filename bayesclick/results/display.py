@@ -11,13 +11,14 @@ from bayesclick.inference.guide.marginals import fitted_by, own_sites, sampler_d
 from bayesclick.inference.state import FitState
 from bayesclick.results import propensities
 from bayesclick.results.estimates import named_table, relevance_table
+from bayesclick.results.evaluate.findings import findings
 
 _ROWS = 5
 
 
 def notes(fit: FitState) -> list[str]:
     """See `Posterior.notes`."""
-    notes = [f"{count:,} {reason}" for reason, count in fit.report.items()]
+    notes = findings(fit) + [f"{count:,} {reason}" for reason, count in fit.report.items()]
     if not fit.converged:
         notes.append("Stopped before convergence: means and intervals are rough.")
     nuts = sampler_diagnostics(fit.guide)

@@ -77,5 +77,7 @@ def propensity_table(fit: FitState, level: float = 0.9) -> pd.DataFrame:
     for predictor in () if fit.model.propensity_of_clicks else fit.guide.predictors:
         if predictor.certain_at_top and all(t.reads in ((), ("rank",)) for t in predictor.terms):
             return named_table(fit, predictor.name, level)
+    if layout := getattr(fit.model, "layout", None):
+        return propensities.by_layout(fit, layout, level)
     table = propensities.averaged_over_pages(fit, level)
     return table if getattr(fit.model, "fixed", {}) else propensities.widened(fit, table, level)

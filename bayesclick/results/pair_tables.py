@@ -1,23 +1,21 @@
 """Tables with a row for each query and document."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import ndtr
 
 from bayesclick.data.encoded import docs_of, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import as_ids
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import blocks
-from bayesclick.inference.guide.marginals import Marginals, average_user
+from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.sites import PairSites
+from bayesclick.inference.program.base import Program
 from bayesclick.inference.state import FitState
-from bayesclick.inference.terms import Feature, LinearPredictor
-from bayesclick.results import summaries
+from bayesclick.inference.terms import LinearPredictor
+from bayesclick.results import at_top, summaries
 
 _BLOCK = 16_384
 
@@ -51,7 +49,7 @@ def pair_table(
     predictors, parts = [guide.predictor(name) for name in names], []
     for block in blocks(pairs, _BLOCK):
         marginals = Marginals(guide, block)
-        summary = summary_of(marginals, predictors, combine, level)
+        summary = summary_of(fit.model, marginals, predictors, combine, level)
         order = np.lexsort((-summary["mean"], queries_of(block.keys)))
         order = order if wanted is None else order[np.isin(block.keys[order], wanted)]
         impressions, clicks = block.counts[:2].round().astype(np.int64)
@@ -64,6 +62,7 @@ def pair_table(
 
 
 def summary_of(
+    model: Program,
     marginals: Marginals,
     predictors: list[LinearPredictor],
     combine: Callable[[Mapping[str, np.ndarray]], np.ndarray],
@@ -71,14 +70,24 @@ def summary_of(
 ) -> summaries.Summary:
     if marginals.guide.draws:
         drawn = marginals.draw(marginals.guide.draws, np.random.default_rng(0))
-        probabilities = pair_probabilities(marginals, *drawn, np.arange(len(marginals.pairs)))
+        probabilities = at_top.pair_probabilities(
+            model, marginals, *drawn, np.arange(len(marginals.pairs))
+        )
         return summaries.of_draws(
             combine({h.name: probabilities[h.name] for h in predictors}), level
         )
-    scores = {predictor.name: _moments(marginals, predictor) for predictor in predictors}
+    found = {each.name: at_top.moments(model, marginals, each) for each in predictors}
     if len(predictors) > 1:
-        return summaries.of_function(combine, scores, level)
-    return summaries.of_link(predictors[0].link, *scores[predictors[0].name], level)
+
+        def reported(values: Mapping[str, np.ndarray]) -> np.ndarray:
+            return combine(
+                {k: low + (high - low) * values[k] for k, (_, (low, high)) in found.items()}
+            )
+
+        return summaries.of_function(reported, {k: x[0] for k, x in found.items()}, level)
+    gaussian, (low, high) = found[predictors[0].name]
+    summary = summaries.of_link(predictors[0].link, *gaussian, level)
+    return {k: (k != "sd") * low + (high - low) * values for k, values in summary.items()}
 
 
 def pairs_of(fit: FitState, queries: object) -> PairSites:
@@ -89,42 +98,3 @@ def pairs_of(fit: FitState, queries: object) -> PairSites:
         missing = ids.filter(codes >= len(known)).to_pylist()
         raise DataError(f"The log had no query {missing[:5]}. `relevance()` lists those it had.")
     return fit.guide.pairs_of(np.unique(codes))
-
-
-class AtTop(NamedTuple):
-    """What a pair's total lacks of its linear predictor at rank 1, averaged over the log's users.
-
-    The predictor is `(total + (design + user) @ weights) * flatten`.
-    """
-
-    design: sparse.csr_array  # [pair, weight]
-    user: np.ndarray  # [weight]: the average user
-    flatten: float  # users differ, which pulls their average probability towards a half
-
-
-def at_top(marginals: Marginals, predictor: LinearPredictor) -> AtTop:
-    guide, pairs = marginals.guide, marginals.pairs
-    others = [t for t in predictor.direct_terms if not (isinstance(t, Feature) and t.of_user)]
-    user, variance = average_user(guide, predictor)
-    design = guide.weights.design(predictor, others, pairs.rows, pairs.rows.column, len(pairs))
-    return AtTop(design, user, (1 + variance) ** -0.5)
-
-
-def _moments(marginals: Marginals, predictor: LinearPredictor) -> summaries.Moments:
-    design, user, flatten = at_top(marginals, predictor)
-    mean, variance = marginals.marginal(marginals.local_predictors.index(predictor), design, user)
-    return mean * flatten, variance * flatten**2
-
-
-def pair_probabilities(
-    marginals: Marginals, shared: np.ndarray, totals: list[np.ndarray], places: np.ndarray
-) -> Mapping[str, np.ndarray]:
-    """[draw, place] for each local predictor: its probability at rank 1."""
-    probabilities = {}
-    for predictor, total in zip(marginals.local_predictors, totals, strict=True):
-        design, user, flatten = at_top(marginals, predictor)
-        scores = total[:, places] + (design[places] @ shared.T).T + (shared @ user)[:, None]
-        probabilities[predictor.name] = (
-            ndtr(scores * flatten) if predictor.link == "probit" else scores
-        )
-    return probabilities

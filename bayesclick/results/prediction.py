@@ -1,5 +1,6 @@
 """Running a fitted model over new pages."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,15 @@ def predictive_of(fit: FitState, log: ClickLog, logged: bool) -> PosteriorPredic
     return PosteriorPredictive(fit.guide, rows.without("satisfied"), logged)
 
 
+def without_outcomes(fit: FitState, log: ClickLog) -> ClickLog:
+    """A click model's log as rankings, so that no session's earlier clicks are read."""
+    if not fit.model.of_pages:
+        return log
+    rankings = copy.copy(log)
+    rankings.click = rankings.satisfied = None
+    return rankings
+
+
 def distributions(
     fit: FitState,
     predictive: PosteriorPredictive,
@@ -47,6 +57,7 @@ def probabilities(
     fit: FitState, log: ClickLog, conditional: bool, logged: bool = True
 ) -> np.ndarray:
     """Each result's click probability, in the log's sorted order."""
+    log = log if conditional else without_outcomes(fit, log)
     return probabilities_in(fit, predictive_of(fit, log, logged), conditional)
 
 
@@ -78,7 +89,7 @@ def averaged_distributions(
 def intervals(fit: FitState, source: Any, level: float, draws: int, seed: int) -> pd.DataFrame:
     """See `Posterior.predict_interval`."""
     log, rng = inputs.whole(fit, source), np.random.default_rng(whole_number("seed", seed, 0))
-    rows = fit.model.encode(fit.encoder, log)[1].without("satisfied")
+    rows = fit.model.encode(fit.encoder, without_outcomes(fit, log))[1].without("satisfied")
     generator, draws = torch.Generator().manual_seed(seed), available(fit.guide, draws)
     table = np.empty((4, len(log.rank)))
     for which in page_blocks(rows, draws):

@@ -23,7 +23,7 @@ from bayesclick.data.pair_stats import INSEPARABLE as INSEPARABLE
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.state import FitState
 from bayesclick.results import summaries
-from bayesclick.results.prediction import distributions
+from bayesclick.results.prediction import distributions, probabilities_in
 
 _DRAWS = 200
 _BISECTIONS = 50
@@ -93,6 +93,29 @@ def averaged_over_pages(
         draws = ((weights * _draws(fit, rows, False, rng)) @ by_rank) / (weights @ by_rank)
         draws = draws / draws[:, :1]
     return pd.DataFrame({"rank": ranks} | summaries.of_draws(draws, level))
+
+
+def by_layout(fit: FitState, layout: str, level: float) -> pd.DataFrame:
+    """Propensities for each value of the column `layout` that the sample of pages has."""
+    assert fit.sample is not None
+    of_page = fit.sample.column(layout, fit.sample.starts[:-1])
+    used = np.unique(of_page)
+    names = fit.encoder.ids(layout, fit.sample.levels[layout][used]).tolist()
+    tables = (averaged_over_pages(fit, level, np.flatnonzero(of_page == each)) for each in used)
+    widest = [widened(fit, x, level).assign(layout=k) for k, x in zip(names, tables, strict=True)]
+    table = pd.concat(widest, ignore_index=True)
+    return table[["layout", *table.columns[:-1]]]
+
+
+def mean_click_ratios(fit: FitState) -> tuple[np.ndarray, np.ndarray]:
+    """The sample's ranks, and the second ratio at the posterior mean, which needs no draws."""
+    assert fit.sample is not None
+    ranks, place = unique_inverse(fit.sample.columns["rank"])
+    rows = _with_each_at_the_top(fit.sample).without("count")
+    values = probabilities_in(fit, PosteriorPredictive(fit.guide, rows, logged=True), False)
+    shown = fit.sample.columns.get("count", 1)
+    clicks, at_top = (np.bincount(place, shown * x) for x in np.split(values, 2))
+    return ranks, clicks / at_top.clip(1e-12)
 
 
 def _page_weights(pages: int, sampled: float, rng: np.random.Generator) -> np.ndarray:

@@ -24,6 +24,7 @@ from bayesclick.inference.terms import (
     LinearPredictor,
     Matrix,
     Popularity,
+    RankByLayout,
     Term,
     Vector,
 )
@@ -48,9 +49,13 @@ def summary(guide: Guide, design: sparse.csr_array, link: str, level: float) -> 
 def places(
     fit: FitState, predictor: LinearPredictor
 ) -> tuple[dict[str, np.ndarray], sparse.csr_array]:
-    """The ranks and last clicks on which a shared predictor depends, and its design matrix."""
-    reads, ranks = {name for term in predictor.terms for name in term.reads}, listed_ranks(fit)
-    if reads - {"rank", "last_click"} or isinstance(predictor.terms[0], Matrix | Vector):
+    """The ranks and last clicks on which a shared predictor depends, and its design there.
+
+    What a layout adds is left out: `Posterior.propensities` has each layout's own figures.
+    """
+    terms = [term for term in predictor.terms if not isinstance(term, RankByLayout)]
+    reads, ranks = {name for term in terms for name in term.reads}, listed_ranks(fit)
+    if reads - {"rank", "last_click"} or isinstance(terms[0], Matrix | Vector):
         raise DataError(f"{predictor.name!r} depends on features. `weights()` lists their effects.")
     columns = {"rank": ranks} if reads else {}
     if "last_click" in reads:
@@ -58,7 +63,7 @@ def places(
         columns = {"rank": above + 1, "last_click": last}
     count = len(columns.get("rank", [0]))
     rows = EncodedLog(np.arange(count + 1), {"rank": np.ones(count, int)} | columns, {})
-    return columns, fit.guide.weights.design(predictor, predictor.terms, rows, rows.column, count)
+    return columns, fit.guide.weights.design(predictor, terms, rows, rows.column, count)
 
 
 def predictor_table(fit: FitState, predictor: LinearPredictor, level: float) -> pd.DataFrame:

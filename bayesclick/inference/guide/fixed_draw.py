@@ -48,7 +48,7 @@ class FixedDraw:
         return {
             term: torch.from_numpy(self._weights(predictor, term, term.levels(self._deepest)))
             for term in predictor.direct_terms
-            if "rank" in term.reads
+            if "rank" in term.reads and {*term.reads} <= {"rank", "last_click"}
         }
 
     def of_term(
@@ -106,7 +106,8 @@ class FixedDraw:
         return prior.variables.centre(k, self._shared), variance
 
     def _weights(self, predictor: LinearPredictor, term: Term, codes: np.ndarray) -> np.ndarray:
-        return self._shared[self.guide.weights.find(predictor.table(term), codes.astype(np.int64))]
+        found = self.guide.weights.find(predictor.table(term), codes.astype(np.int64))
+        return np.where(found < 0, term.mean, self._shared[found])
 
     def _noise(self, table: str, *ids: pd.Series) -> np.ndarray:
         """A standard normal for each id, or for each combination of ids."""

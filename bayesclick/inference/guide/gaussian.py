@@ -11,6 +11,7 @@ from scipy import sparse
 from bayesclick.data.arrays import padded, run_starts
 from bayesclick.data.encoded import EncodedLog, queries_of
 from bayesclick.inference.guide.draws import Samples
+from bayesclick.inference.guide.drift import Drift
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites, widened
 from bayesclick.inference.guide.variables import Precisions, initial_precisions
@@ -21,30 +22,32 @@ from bayesclick.inference.terms import LinearPredictor, Term, UsualRank
 
 @dataclass(frozen=True)
 class Guide:
-    """A Gaussian over the shared weights, and evidence from which each pair's Gaussian follows.
+    """A Gaussian over the shared weights, and the sites from which each pair's Gaussian follows.
 
     Attributes
     ----------
     settled, recent
-        The pairs' evidence. Small updates write to `recent`, whose queries override `settled`'s.
+        The pairs' sites. Small updates write to `recent`, whose queries override `settled`'s.
     mean, variance
         Of each shared weight.
-    few, root
+    dense, covariance_factor
         The weights that have a full covariance, and a square root of it.
-    slope, curvature
-        The shared weights' part of the evidence.
+    precision_mean, curvature
+        The shared weights' site, in natural parameters.
     exposure
         [2, weight]: each weight's multiplier, and its square, summed over all impressions.
     exposed
         How many impressions that is, after any discount.
     pending
         Impressions taken in since the prior scales were last learned.
-    anchor
+    usual_rank_prior
         The prior mean and scale of the usual rank's slope, as the log has set them.
-    parts
-        Factors and networks, by "head.term".
+    components
+        Factors and networks, by "predictor.term".
     samples
-        If NUTS was run, its draws, which then take the Gaussian's place.
+        The draws of NUTS or of Pyro's SVI, which then take the Gaussian's place.
+    drift
+        The day that the sites describe, and how fast relevance moves.
     """
 
     predictors: tuple[LinearPredictor, ...]
@@ -65,6 +68,7 @@ class Guide:
     usual_rank_prior: tuple[float, float] = (0.0, 1.0)
     components: dict[str, Component] = field(default_factory=dict)
     samples: Samples | None = None
+    drift: Drift = field(default_factory=Drift)
 
     @classmethod
     def prior(cls, predictors: tuple[LinearPredictor, ...]) -> "Guide":

@@ -71,6 +71,22 @@ def table_means(guide: Guide, table: str) -> np.ndarray:
     return guide.mean[guide.weights.members(table)]
 
 
+def shared_means(guide: Guide) -> np.ndarray:
+    """The posterior mean of every shared weight."""
+    return guide.mean
+
+
+def impressions_of(guide: Guide, weights: np.ndarray) -> np.ndarray:
+    """How many impressions had each of these weights of a category."""
+    return guide.exposure[0, weights]
+
+
+def drift_sd(guide: Guide, predictor: str) -> float | None:
+    """How far a pair's total moves in a day; None until the log has spanned two days."""
+    known = predictor in guide.drift.log_likelihoods
+    return guide.drift.variance(predictor) ** 0.5 if known else None
+
+
 def was_observed(guide: Guide, weights: np.ndarray) -> np.ndarray:
     """Whether any impression depended on each of these shared weights."""
     return guide.exposure[1, weights] > 0

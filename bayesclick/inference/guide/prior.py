@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.encoded import queries_of
 from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
-from bayesclick.inference.terms import PAIR, QUERY, LinearPredictor, Term
+from bayesclick.inference.terms import PAIR, LinearPredictor, Term
 
 
 def without_data(guide: Guide) -> Guide:
@@ -66,18 +66,11 @@ def scale_draws(
 
 def _shares(guide: Guide, predictor: LinearPredictor, term: Term) -> np.ndarray:
     """For each weight of a table, the share of its posterior precision that the log gave."""
-    precision = guide.precisions[predictor.table(term)]
-    if not predictor.local or term.name not in (PAIR.name, QUERY.name):
-        if predictor.table(term) not in guide.weights.terms:
-            return np.zeros(0)
-        return (1 - precision * guide.variance[guide.weights.members(predictor.table(term))]).clip(
-            0
-        )
-    pairs, local = guide.all_pairs(), [each for each in guide.predictors if each.local]
-    information = pairs.local_precision[local.index(predictor)]
-    if term.name == QUERY.name:
-        of_pair = guide.precisions[predictor.table(PAIR)]
-        information = np.bincount(
-            queries_of(pairs.keys), information * of_pair / (information + of_pair)
-        )
-    return information / (information + precision)
+    table, inside = predictor.table(term), (PAIR, *predictor.query_terms)
+    if table in guide.weights.terms:
+        return (1 - guide.precisions[table] * guide.variance[guide.weights.members(table)]).clip(0)
+    if not predictor.local or term.is_component:
+        return np.zeros(0)
+    marginals = Marginals(guide, guide.all_pairs())
+    block = marginals.local_blocks[marginals.local_predictors.index(predictor)]
+    return block.degrees_of_freedom()[[each.name for each in inside].index(term.name)]

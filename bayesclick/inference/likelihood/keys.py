@@ -58,6 +58,8 @@ class Keys:
 
     def counted(self) -> tuple[EncodedLog, np.ndarray]:
         """One result for each key and outcome, in order of key, and how many it stands for."""
+        if "count" in self.rows.columns:
+            return self._counted_totals()
         ordered = self.keys * 2
         ordered += self.rows.columns["click"]
         ordered.sort()
@@ -65,3 +67,10 @@ class Keys:
         first = ordered.take(starts)
         merged = self.decode(first >> 1).adding(click=(first & 1).astype(bool))
         return merged, np.diff(starts, append=len(ordered)).astype(np.float32)
+
+    def _counted_totals(self) -> tuple[EncodedLog, np.ndarray]:
+        shown, clicks = self.rows.columns["count"], self.rows.columns["click"]
+        keys, place = unique_inverse(np.r_[self.keys * 2, self.keys * 2 + 1])
+        repeats = np.bincount(place, np.r_[shown - clicks, clicks]).astype(np.float32)
+        keys, repeats = keys[repeats > 0], repeats[repeats > 0]
+        return self.decode(keys >> 1).adding(click=(keys & 1).astype(bool)), repeats

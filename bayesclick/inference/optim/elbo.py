@@ -15,6 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from bayesclick.inference.collective import Collective
+from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature, GaussianSites, PairSites
 from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.likelihood.base import Evaluation, Likelihood, Normal
@@ -108,17 +109,24 @@ class ELBO:
         shared = self.old_diagonal.clip(0) + _GUESSED_PRECISION * exposure
         return Parameters(mean, local, shared, precisions)
 
+    def normal(self, parameters: Parameters) -> tuple[Normal, list[LocalBlock]]:
+        """The guide that these parameters stand for, and its local blocks."""
+        blocks = self.variables.local_blocks(parameters.local_precision, parameters.precisions)
+        shared = (
+            self.variables.shared_precision(parameters.precisions) + parameters.shared_precision
+        )
+        variance = np.concatenate([*(block.variance for block in blocks), 1 / shared])
+        common = np.array([block.common_sd for block in blocks])
+        return Normal(parameters.mean, variance, common), blocks
+
     def __call__(
         self, parameters: Parameters, for_curvature: bool = False
     ) -> tuple[float, np.ndarray, Evaluation]:
         """One pass: the ELBO, its gradient in the means, and the likelihood's own part."""
         variables, mean, size = self.variables, parameters.mean, self.local_size
-        blocks = variables.local_blocks(parameters.local_precision, parameters.precisions)
-        prior = variables.shared_precision(parameters.precisions)
-        shared_variance = 1 / (prior + parameters.shared_precision)
-        variance = np.concatenate([*(block.variance for block in blocks), shared_variance])
-        common = np.array([block.common_sd for block in blocks])
-        evaluation = self.likelihood(Normal(mean, variance, common), for_curvature)
+        guide, blocks = self.normal(parameters)
+        prior, variance = variables.shared_precision(parameters.precisions), guide.variance
+        shared_variance, evaluation = variance[size:], self.likelihood(guide, for_curvature)
 
         # Each shard has its own pairs and pages, whose terms are summed over the shards.
         value, gradient = variables.local_prior(mean, blocks)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import reduce
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.data.readers.source import chunks
 from bayesclick.errors import DataError
 from bayesclick.inference.program.own_sites import Declared, declared_by
-from bayesclick.inference.terms import Feature, LinearPredictor, Popularity
+from bayesclick.inference.terms import Feature, LinearPredictor, Popularity, RankByLayout
 
 _KINDS: dict[str, type["Program"]] = {}
 
@@ -50,6 +50,11 @@ class Program(ABC):
     propensity_of_clicks
         Whether a propensity compares clicks with those that the same results would get at rank 1,
         and so can exceed 1. Otherwise it compares examination.
+    factors_at_top
+        The shared predictors that `click_range` needs. With any, "attractiveness" is reported as
+        the click probability at rank 1.
+    drifting
+        The local predictors that may drift, where `encode` adds the column `DAY`.
     screens_users
         Whether a fit leaves out the pages of bots, and a user's many repeats of one query.
     """
@@ -61,6 +66,8 @@ class Program(ABC):
     groups: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     propensity_of_clicks: ClassVar[bool] = False
     screens_users: ClassVar[bool] = False
+    factors_at_top: ClassVar[tuple[str, ...]] = ()
+    drifting: ClassVar[tuple[str, ...]] = ()
 
     @property
     def of_pages(self) -> bool:
@@ -106,6 +113,10 @@ class Program(ABC):
         """What the user has given, as logs."""
         return chunks(source)
 
+    def for_log(self, log: ClickLog) -> Self:
+        """This model with whatever it takes from the first log that it is fitted to."""
+        return self
+
     def encode(self, encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
         """The encoder grown by the log's ids, and the log as numbers, its outcome as `click`."""
         return encoder.encode(log, self.features)
@@ -143,6 +154,10 @@ class Program(ABC):
         """A pair's relevance, from the probabilities in `relevance_from`."""
         return reduce(np.multiply, probabilities.values())
 
+    def click_range(self, at_top: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The click probability at rank 1 where attractiveness is 0, and where it is 1."""
+        return np.zeros(1), np.ones(1)
+
     def predictors(self, observed: tuple[str, ...] = ("click",)) -> tuple[LinearPredictor, ...]:
         """The linear predictors that the program declares when these columns are observed."""
         return tuple(self._declared(observed, depth=1).predictors.values())
@@ -174,7 +189,13 @@ class Program(ABC):
             for predictor in self.predictors()
             for term in (*predictor.direct_terms, *predictor.component_terms)
         ]
-        named = [t for t in terms if t.is_component or isinstance(t, Feature)]
+        named = [t for t in terms if t.is_component or isinstance(t, Feature | RankByLayout)]
         return tuple(
-            dict.fromkeys(k for t in named if not isinstance(t, Popularity) for k in t.reads)
+            dict.fromkeys(
+                k
+                for t in named
+                if not isinstance(t, Popularity)
+                for k in t.reads
+                if k != "rank" or not isinstance(t, RankByLayout)
+            )
         )

@@ -126,7 +126,9 @@ def directions(fit: FitState, both: EncodedLog, proposed: np.ndarray) -> Directi
     means, variances, probabilities = [], [], {}
     for predictor in predictors:
         block = marginals.local_blocks[marginals.local_predictors.index(predictor)]
-        summary = pair_tables.summary_of(marginals, [predictor], fit.model.relevance, 0.9)
+        summary = pair_tables.summary_of(
+            fit.model, marginals, [predictor], fit.model.relevance, 0.9
+        )
         probabilities[predictor.name] = summary["mean"][places]
         probit = ndtri(probabilities[predictor.name].clip(1e-9, 1 - 1e-9))
         means.append(probit * np.sqrt(1 + block.variance[places]))

@@ -18,7 +18,12 @@ from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.replay import click_distribution, with_predictors
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import LinearPredictor
-from bayesclick.results.prediction import BATCH_RESULTS, predictive_of, probabilities_in
+from bayesclick.results.prediction import (
+    BATCH_RESULTS,
+    predictive_of,
+    probabilities_in,
+    without_outcomes,
+)
 
 _SATISFACTION = "satisfaction"
 
@@ -30,7 +35,7 @@ def simulate(fit: FitState, rankings: Any, seed: int, joint: bool, hidden: bool)
     inputs.refuse_rates(fit.model, rankings, "simulate")
     if hidden and not fit.model.of_pages:
         raise DataError(f"{fit.model!r} has no hidden examination. Leave out hidden=True.")
-    predictive = predictive_of(fit, rankings, logged=False)
+    predictive = predictive_of(fit, without_outcomes(fit, rankings), logged=False)
     if fit.model.averaged and not joint:  # its results are independent, but not linear in a score
         probabilities = probabilities_in(fit, predictive, conditional=False)
         return rankings.with_clicks(rng.random(len(probabilities)) < probabilities)
