@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_PRIOR_SLOPE_SD = 0.35  # of log examination against log rank, where the log says nothing
+PRIOR_SLOPE_SD = 0.35  # of log examination against log rank, where the log says nothing
 _WELL_KNOWN_SLOPE_SD = 0.1
 
 INSEPARABLE = (
@@ -23,7 +23,7 @@ def slope_sd(counts: np.ndarray) -> float:
 
     Each click on a pair carries as much as the variance of that pair's log rank.
     """
-    return float((counts[1] @ rank_variance(counts) + _PRIOR_SLOPE_SD**-2) ** -0.5)
+    return float((counts[1] @ rank_variance(counts) + PRIOR_SLOPE_SD**-2) ** -0.5)
 
 
 def separable(counts: np.ndarray) -> bool:

@@ -2,7 +2,12 @@
 
 Clicks fall with rank because of position, and because the ranker puts better documents higher.
 A model can also tell the two apart by the assumed shape of its prior, and on a sparse log that
-assumption outweighs the evidence. These figures need no such assumption.
+assumption outweighs the evidence: it can make the lowest results the most relevant. The pull of
+that shape grows with the number of pairs, so the precision of the prior found here does too.
+
+With x the log rank, the decay d of log examination in x is estimated by one scoring step from 0,
+
+    d = sum over clicks of (x - the pair's mean x) / sum over clicks of the pair's variance of x.
 """
 
 from typing import NamedTuple
@@ -11,14 +16,14 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_ndtr
 
-from bayesclick.data.pair_stats import rank_variance
+from bayesclick.data.pair_stats import PRIOR_SLOPE_SD, rank_variance
 from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.sites import PairSites
 
 _BINS_PER_LOG_RANK, _BINS = 8, 64
-_SATURATION = 10  # impressions at which a pair counts half, so that head queries do not decide
-_TYPICAL_SPREAD = 1.15  # pairs differ, which flattens the slope of their average click rate
-_PAIRS_PER_PRECISION = 50  # the pull of the prior's shape grows with the number of pairs
+_RANKERS_SHARE = 0.25  # of the fall in clicks with rank, where rankings never change
+_PAIRS_PER_PRECISION = (10, 50)  # where the decay is unknown, and where it is known
+_FEWEST_PAIRS = 50
 
 
 class Decay(NamedTuple):
@@ -40,26 +45,33 @@ def decay(counts: np.ndarray, collective: Collective) -> Decay:
 
 
 def ranker_slope(counts: np.ndarray, collective: Collective) -> tuple[float, float]:
-    """A prior mean and scale for the usual rank's slope: the fall in clicks that `decay` leaves."""
+    """A prior mean and scale for the usual rank's slope: the fall in clicks that `decay` leaves.
+
+    As far as too few pairs moved to show the decay, the ranker gets a fixed share of the fall.
+    """
     position, (shown, clicks, total, *_) = decay(counts, collective), counts
-    usual, voice = total / shown.clip(1), shown / (shown + _SATURATION)
+    usual = total / shown.clip(1)
     bins = (usual * _BINS_PER_LOG_RANK).astype(np.intp).clip(max=_BINS - 1)
-    values = shown > 0, voice, voice * usual, voice * clicks / shown.clip(1)
-    pairs, weight, log_rank, rate = collective.all_reduce(
+    values = shown > 0, usual, clicks / shown.clip(1)
+    pairs, log_rank, rate = collective.all_reduce(
         np.array([np.bincount(bins, x, _BINS) for x in values])
     )
-    precision = min(4 * position.information, pairs.sum() / _PAIRS_PER_PRECISION)
-    if precision < 1:
+    log_rank, count = log_rank / pairs.clip(1), pairs.sum()
+    if count < _FEWEST_PAIRS:
         return 0.0, 1.0
-    log_rank = log_rank / weight.clip(1e-9)
 
-    def loss(line: np.ndarray) -> float:
-        log_rate = log_ndtr(line[0] + line[1] * log_rank) + position.slope * log_rank
-        return (
-            (weight * np.exp(log_rate) - rate * log_rate).sum() + line @ line / 2
-        ) / weight.sum()
+    def slope_beside(decay: float) -> float:
+        """By Poisson regression of the pairs' click rates on their usual ranks."""
 
-    slope = minimize(loss, np.zeros(2), tol=1e-7).x[1] * _TYPICAL_SPREAD
+        def loss(line: np.ndarray) -> float:
+            log_rate = log_ndtr(line[0] + line[1] * log_rank) + decay * log_rank
+            return ((pairs * np.exp(log_rate) - rate * log_rate).sum() + line @ line / 2) / count
+
+        return minimize(loss, np.zeros(2), tol=1e-7).x[1]
+
+    known = position.information / (position.information + PRIOR_SLOPE_SD**-2)
+    slope = known * slope_beside(position.slope) + (1 - known) * _RANKERS_SHARE * slope_beside(0)
+    precision = count / np.interp(known, (0, 1), _PAIRS_PER_PRECISION)
     return float(slope * precision / (1 + precision)), float((1 + precision) ** -0.5)
 
 
