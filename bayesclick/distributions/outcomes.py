@@ -144,13 +144,13 @@ class Rates(Outcomes):
 
 
 class Positions(Outcomes):
-    """An ad's position, from 1: one more than the cuts that lie above its score plus unit noise.
+    """An ad's position, from 1: one more than the cuts that lie above its predictor plus unit noise.
 
     Parameters
     ----------
     cuts, log_sd
         [position - 1], falling; and the log size of the noise on their scale. Stretching the cuts,
-        and not the score, keeps the likelihood log-concave.
+        and not the predictor, keeps the likelihood log-concave.
     bend
         Widens the gaps among the high cuts and narrows the low ones, or the reverse. 0 leaves them.
     rates
@@ -159,20 +159,20 @@ class Positions(Outcomes):
 
     def __init__(
         self,
-        score: Tensor,
+        predictor: Tensor,
         log_sd: Tensor,
         cuts: Tensor,
         bend: Tensor,
         rates: Tensor,
         shown: Tensor,
     ) -> None:
-        self.score, self.sharpness, self.bend = score, (-log_sd).exp(), bend.tanh()
+        self.predictor, self.sharpness, self.bend = predictor, (-log_sd).exp(), bend.tanh()
         self.cuts, self.rates = cuts, rates
-        super().__init__(torch.broadcast_tensors(score, log_sd, bend)[0], shown)
+        super().__init__(torch.broadcast_tensors(predictor, log_sd, bend)[0], shown)
 
     def _gap(self, cut: Tensor) -> Tensor:
-        """How many standard deviations of the noise a cut lies above the score."""
-        return (cut + self.bend * ((1 + cut * cut).sqrt() - 1)) * self.sharpness - self.score
+        """How many standard deviations of the noise a cut lies above the predictor."""
+        return (cut + self.bend * ((1 + cut * cut).sqrt() - 1)) * self.sharpness - self.predictor
 
     @property
     def mean(self) -> Tensor:

@@ -106,17 +106,17 @@ class MF(Model, FitHooks):
         if self.likelihood == "binomial":
             rate = self.score("ctr", [BIAS.prior(-1.5, 1.0), *terms, PAIR], pages, "probit")
             return observe("clicks", Counts(rate, pages.shown), pages.clicks)
-        score = self.score("score", [BIAS, *terms, _NO_CELL_NOISE], pages)
+        value = self.score("score", [BIAS, *terms, _NO_CELL_NOISE], pages)
         log_sd = self.score(LOG_NOISE, [BIAS], pages)
-        fixed = score.new_tensor(self._fixed(pages.rows))
+        fixed = value.new_tensor(self._fixed(pages.rows))
         outcome: Outcomes
         if self.likelihood == "ordinal":
             bend = self.score("bend", [BIAS.prior(0.0, 0.3)], pages)
-            rates = score.new_tensor(self.position_rates)
-            outcome = Positions(score, log_sd, fixed, bend, rates, pages.shown)
+            rates = value.new_tensor(self.position_rates)
+            outcome = Positions(value, log_sd, fixed, bend, rates, pages.shown)
         else:
             centre, spread = fixed
-            outcome = Rates(centre + spread * score, log_sd + spread.log(), pages.shown)
+            outcome = Rates(centre + spread * value, log_sd + spread.log(), pages.shown)
         return observe("clicks", outcome, pages.clicks)
 
     def fit(self, log: Any, **options: Any) -> Posterior:  # type: ignore[override]

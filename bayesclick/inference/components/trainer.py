@@ -145,9 +145,7 @@ class Trainer:
         """Train until the held-out loss is below `enough`, or stalls after `least_batches`."""
         data, stalls, schedule = self.data, 0, []
         best, losses = copy.deepcopy(self.average), [data.held_out_loss(self.average)]
-        # A long average has removed the noise that a lower rate would, so one stall is enough.
-        patience = 1 if self.window >= _SMOOTH_AVERAGE else _STALLS
-        while stalls < patience and len(losses) <= self.config.epochs:
+        while stalls < _STALLS and len(losses) <= self.config.epochs:
             schedule.append(_SLOWDOWN**stalls)
             self._epoch(schedule[-1], rng)
             callback()
@@ -164,6 +162,9 @@ class Trainer:
                 break
             if latest > record - _IMPROVEMENT and self.batches >= least_batches:
                 stalls += 1
+                # A long average has already removed the noise that a lower rate would.
+                if self.window >= _SMOOTH_AVERAGE and record < losses[0] - _IMPROVEMENT:
+                    break
         return Outcome(best, losses, schedule[: np.argmin(losses)])
 
     def follow(
