@@ -1,5 +1,6 @@
 """Pictures of what a posterior has learned."""
 
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,7 +57,15 @@ def _cut(table: pd.DataFrame, whole: pd.DataFrame, which: str) -> str:
 
 def propensities(post: canvas.Posteriors, *, level: float = 0.9, ax: Any = None) -> "Axes":
     """Each rank's probability of being examined, relative to the first, with its interval."""
-    tables = [(name, x.propensities(level), colour) for name, x, colour in canvas.named(post)]
+    curves = []
+    for name, each, _ in canvas.named(post):
+        table = each.propensities(level)
+        if "layout" in table:
+            layouts = table.groupby("layout", sort=False, dropna=False)
+            curves += [(f"{name}: {layout}", ranks) for layout, ranks in layouts]
+        else:
+            curves.append((name, table))
+    tables = [(*curve, colour) for curve, colour in zip(curves, cycle(canvas.COLOURS))]
     (ax,) = canvas.panels(ax)
     lines = []
     for _, table, colour in tables:

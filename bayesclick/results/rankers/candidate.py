@@ -18,13 +18,13 @@ for the second, that is learned from those by one step of Fisher scoring.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from bayesclick.data.arrays import unique_inverse
 from bayesclick.data.encoded import EncodedLog, queries_of
@@ -35,7 +35,7 @@ from bayesclick.inference.program.inputs import page_of_rows
 from bayesclick.inference.program.replay import click_distribution
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import USUAL_RANK, USUAL_RANK_CENTRE
-from bayesclick.results import pair_tables
+from bayesclick.results import at_top
 from bayesclick.results.evaluate.page_scores import log_likelihood
 from bayesclick.results.prediction import BATCH_RESULTS
 
@@ -123,16 +123,13 @@ def directions(fit: FitState, both: EncodedLog, proposed: np.ndarray) -> Directi
         return NO_DIRECTIONS
     predictive = Adjustable(fit.guide, both, logged=False)
     marginals, places = predictive.marginals, predictive.places
-    means, variances, probabilities = [], [], {}
+    blocks = [marginals.local_blocks[marginals.local_predictors.index(x)] for x in predictors]
+    means, variances, probabilities = [], [x.conditional_variance[places] for x in blocks], {}
     for predictor in predictors:
-        block = marginals.local_blocks[marginals.local_predictors.index(predictor)]
-        summary = pair_tables.summary_of(
-            fit.model, marginals, [predictor], fit.model.relevance, 0.9
-        )
-        probabilities[predictor.name] = summary["mean"][places]
-        probit = ndtri(probabilities[predictor.name].clip(1e-9, 1 - 1e-9))
-        means.append(probit * np.sqrt(1 + block.variance[places]))
-        variances.append(block.conditional_variance[places])
+        (mean, variance), (floor, ceiling) = at_top.moments(fit.model, marginals, predictor)
+        means.append(mean[places])
+        probability = ndtr(mean / np.sqrt(1 + variance))[places]
+        probabilities[predictor.name] = floor + (ceiling - floor) * probability
 
     pages = _Sides(both, proposed)
     usual = marginals.pairs.usual_rank(np.nan)[places]
@@ -156,12 +153,19 @@ def directions(fit: FitState, both: EncodedLog, proposed: np.ndarray) -> Directi
     judged = pages.judged.sum() - pages.queries
     noise = max((residual @ residual - np.sum(signal * pages.judged)) / judged, 0.01)
     columns = {}
-    for predictor, a, error, v in zip(predictors, slopes, errors, variances, strict=True):
+    for k, (predictor, block) in enumerate(zip(predictors, blocks, strict=True)):
+        a, error, v = slopes[k], errors[k], variances[k]
+        # The order is one more site for each pair, to which the other predictors add noise.
+        precision, observed = np.zeros((2, len(marginals.pairs)))
+        precision[places] = pages.judged / (noise + signal - a * a * v)
+        observed[places] = residual
+        updated = replace(block, site_precision=block.site_precision + a * a * precision)
+        response = updated.solve(precision * observed)[places]
         anchored = predictor.term(USUAL_RANK.name) is not None
         rank_slope = table_means(fit.guide, predictor.table(USUAL_RANK))[0] if anchored else 0.0
         columns[predictor.name] = {
-            f"{_SLOPE_ERROR} {predictor.name}": error * v * residual / (signal + noise),
-            _SHIFT: a * v * residual / (signal + noise),
+            f"{_SLOPE_ERROR} {predictor.name}": error * response,
+            _SHIFT: a * response,
             _DRIFT: a * residual / (np.mean(signal) + noise),
             _LOGGED_RANK: rank_slope * new_rank,
             "explained": abs(a) * v * pages.judged / np.sqrt(signal + noise),

@@ -19,13 +19,15 @@ import numpy as np
 import pandas as pd
 
 from bayesclick.data.arrays import page_hashes
-from bayesclick.data.encoded import EncodedLog, concatenate
+from bayesclick.data.encoded import DAY, EncodedLog, concatenate
+from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
 from bayesclick.results import propensities, summaries
 from bayesclick.results.draws import available, groups, share_won
+from bayesclick.results.prediction import without_outcomes
 from bayesclick.results.rankers import candidate, outcomes, scores
 from bayesclick.results.rankers.places import place_features
 from bayesclick.results.rankers.provenance import held_out_pages, ranked_by
@@ -46,8 +48,9 @@ class _Rankings:
 
     proposed: EncodedLog
     logged: EncodedLog
-    log: ClickLog | None
     report: dict[str, int]
+    log: ClickLog | None
+    encoder: Encoder
 
 
 def expected_clicks(
@@ -66,7 +69,7 @@ def expected_clicks(
     if independent is None and ranked_by(fit, rankings):
         independent = False
     given = _read(fit, rankings, logged, places)
-    both = concatenate([x.without("click", "satisfied") for x in (given.proposed, given.logged)])
+    both = concatenate([given.proposed, given.logged])
     is_proposed = np.arange(len(both)) < len(given.proposed)
     both, kinds = _distinct_pages(whole := both)
     sides = kinds[is_proposed], kinds[~is_proposed]
@@ -74,13 +77,15 @@ def expected_clicks(
     moves, held_out = candidate.NO_DIRECTIONS, np.zeros(0, int)
     if independent is not False:
         moves = candidate.directions(fit, whole, is_proposed)
-    if moves.columns and given.log is not None:
-        held_out = held_out_pages(fit, given.log, given.logged)
-    tested, traffic = bool(len(held_out)), bool(given.log) and "click" in given.logged.columns
+    traffic = given.log is not None and given.log.click is not None
+    if moves.columns and given.log is not None and traffic:
+        clicked = fit.model.encode(given.encoder, given.log)[1]
+        held_out = held_out_pages(fit, given.log, clicked)
+    tested = bool(len(held_out))
     shift = (0.5, 0.6) if tested and not independent else (1.0, 0.15)
     coefficients = moves.prior(*shift, traffic, tested)
     if tested:
-        pages = given.logged.take(held_out).without("satisfied")
+        pages = clicked.take(held_out).without("satisfied")
         coefficients = candidate.learned(fit, moves, pages, coefficients)
 
     purchases, predictive = outcomes.knows_purchases(fit), moves.predictive(fit, both)
@@ -139,14 +144,20 @@ def _of_people(fit: FitState, log: ClickLog, report: Counter[str]) -> tuple[Clic
 
 def _read(fit: FitState, rankings: Any, logged: Any, places: Any) -> _Rankings:
     report = Counter[str]()
+
+    def encoded(encoder: Encoder, log: ClickLog) -> tuple[Encoder, EncodedLog]:
+        """Neither side has dates, nor the clicks of its sessions, which only one side knows."""
+        encoder, rows = fit.model.encode(encoder, without_outcomes(fit, log))
+        return encoder, rows.without("click", "satisfied", DAY)
+
     if scores.are_scores(fit, rankings):
         if logged is None:
             raise DataError("A table of scores needs pages to put in order. Give a log as well.")
         log, _ = _of_people(fit, _whole_pages(fit, logged), report)
-        encoder, rows = fit.model.encode(fit.encoder, log)
+        encoder, rows = encoded(fit.encoder, log)
         order, counts = scores.order_by(scores.table_of(fit, rankings), encoder, rows)
         proposed = _moved(rows, order, place_features(fit, log, places))
-        return _Rankings(proposed, rows, log, counts | dict(+report))
+        return _Rankings(proposed, rows, counts | dict(+report), log, encoder)
     try:
         pages = _whole_pages(fit, rankings)
     except DataError as error:
@@ -158,16 +169,17 @@ def _read(fit: FitState, rankings: Any, logged: Any, places: Any) -> _Rankings:
         log, screened = _of_people(fit, _whole_pages(fit, logged), report)
         if len(screened) and len(pages) == len(log) + len(screened):  # the same pages, reordered
             pages = pages.take(~pages.page_ids.to_pandas().isin(screened).to_numpy())
-        encoder, proposed = fit.model.encode(fit.encoder, pages)
-        return _Rankings(proposed, fit.model.encode(encoder, log)[1], log, dict(+report))
-    proposed = fit.model.encode(fit.encoder, pages)[1]
+        encoder, proposed = encoded(fit.encoder, pages)
+        encoder, rows = encoded(encoder, log)
+        return _Rankings(proposed, rows, dict(+report), log, encoder)
+    encoder, proposed = encoded(fit.encoder, pages)
     if not fit.model.of_pages:
         raise DataError(f"{fit.model!r} keeps no usual ranks. Give the logged rankings too.")
     pairs = fit.guide.pairs_near(proposed.keys)
     usual = pairs.usual_rank(np.inf)[np.searchsorted(pairs.keys, proposed.keys)]
     order = np.lexsort((usual[proposed.columns["pair"]], inputs.page_of_rows(proposed)))
     in_usual_order = _moved(proposed, order, place_features(fit, pages, places))
-    return _Rankings(proposed, in_usual_order, None, dict(pages.report))
+    return _Rankings(proposed, in_usual_order, dict(+report), None, encoder)
 
 
 def _moved(rows: EncodedLog, order: np.ndarray, staying: list[str]) -> EncodedLog:

@@ -7,11 +7,12 @@ import pandas as pd
 from scipy.special import gammaln, ndtr, stdtrit
 
 from bayesclick.data.arrays import padded, page_hashes, ranges, run_starts
-from bayesclick.data.encoded import LENGTHS, EncodedLog, queries_of
+from bayesclick.data.encoded import DAY, LENGTHS, EncodedLog, queries_of
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.state import FitState
+from bayesclick.inference.visitors.history import HISTORY
 from bayesclick.results import summaries
 from bayesclick.results.decisions import relevance_of
 from bayesclick.results.draws import available, groups
@@ -20,7 +21,7 @@ from bayesclick.results.rankers import outcomes
 _BUSIEST, _BLOCK = 200, 5000  # queries: the first always get all the draws
 _QUERIES_IN_ALL_DRAWS, _FEWEST_DRAWS = 100_000, 16
 _DRAWS_A_VISIT = 4  # a mean needs fewer kinds of visit than a spread needs draws
-_NOT_OF_A_VISIT = {"pair", "rank", "click", "satisfied", "count", LENGTHS}
+_NOT_OF_A_VISIT = {"pair", "rank", "click", "satisfied", "count", DAY, LENGTHS, *HISTORY}
 
 
 class TwoPages(NamedTuple):
@@ -169,4 +170,6 @@ def _rows(fit: FitState, pages: TwoPages, queries: np.ndarray, visits: np.ndarra
     columns = {name: values[sampled] for name, values in _visit_columns(fit).items()}
     columns |= {name: values[pair] for name, values in pages.pairs.pair_features.items()}
     columns |= {"pair": pages.pairs.keys[pair], "rank": (place + 1).astype(np.int32)}
+    # As for relevance, each is the first page of its session.
+    columns |= {k: np.zeros(len(pair), np.float32) for k in HISTORY if k in fit.sample.columns}
     return EncodedLog.from_global_codes(columns | {LENGTHS: np.tile(lengths, 2)})

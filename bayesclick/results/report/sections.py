@@ -23,7 +23,7 @@ from bayesclick.results.report.titles import titles_of
 
 Facts = dict[str, Any]
 
-DEEPEST_SHOWN = 20
+DEEPEST_SHOWN, _MOST_LAYOUTS = 20, 6
 _CHECKED_RESULTS, _CHECK_DRAWS = 100_000, 100
 _STATISTICS = {
     "click rate": ("Click rate", "rank"),
@@ -54,9 +54,17 @@ def reading(fit: FitState, level: float) -> Facts:
         table = estimates.propensity_table(fit, level)
     except DataError as error:  # a page distribution of the user's own may not say
         return {"unknown": str(error)}
-    shown = table.head(DEEPEST_SHOWN)
-    rows = shown.to_dict("records")
-    return {"chart": chart(shown["rank"], shown), "rows": rows, "deeper": len(table) - len(shown)}
+    layouts = []
+    named = (
+        table.groupby("layout", sort=False, dropna=False) if "layout" in table else [("", table)]
+    )
+    for name, ranks in list(named)[:_MOST_LAYOUTS]:
+        shown = ranks.head(DEEPEST_SHOWN)
+        facts = {"name": str(name), "chart": chart(shown["rank"], shown)}
+        layouts.append(
+            facts | {"rows": shown.to_dict("records"), "deeper": len(ranks) - len(shown)}
+        )
+    return {"layouts": layouts, "others": len(named) - len(layouts)}
 
 
 def fit_check(fit: FitState, source: Any, level: float, seed: int) -> Facts:

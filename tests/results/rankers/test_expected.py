@@ -188,3 +188,15 @@ def test_a_cell_stays_where_it_is_and_a_price_moves():
     assert post.rank(test, places=[])["cell"].tolist() != test["cell"].tolist()
     pages = world.reranked(scores, test).assign(cell=test["cell"].to_numpy())
     pd.testing.assert_frame_equal(*(post.expected_clicks(x, test) for x in (scores, pages)))
+
+
+def test_dates_and_sessions_favour_neither_side():
+    log = split()[0].to_pandas()
+    log = log.assign(session=log["page"] // 3, time=pd.to_datetime(log["page"], unit="h"))
+    post = bc.Unified().fit(log[:6000], passes=2)
+    same = (
+        log[6000:9000].drop(columns="click").assign(time=lambda x: x["time"] + pd.Timedelta("9D"))
+    )
+    table = post.expected_clicks(same, log[6000:9000])
+    assert table.loc["difference", ["mean", "sd"]].abs().max() < 1e-6
+    assert post.opportunities()["mean"].max() > 0

@@ -112,3 +112,13 @@ def test_titles_come_from_a_file_and_go_to_plots(tmp_path):
     assert {label.get_text() for label in labels} == {"$Bond$", "Seven", "x"}
     with pytest.raises(bc.DataError, match="a title for none"):
         post.to_html(titles={"y": "Why"})
+
+
+def test_each_layout_has_its_own_curve():
+    matplotlib.use("Agg")
+    post = bc.Unified(layout="device").fit(split()[1], passes=2)
+    assert re.findall("In the layout “<bdi>(.*?)<", post.to_html()) == [
+        text.get_text().removeprefix("Unified: ")
+        for text in bc.plots.propensities(post).get_legend().get_texts()
+    ]
+    assert len(bc.plots.propensities(post).lines) == 3
