@@ -144,7 +144,7 @@ class Rates(Outcomes):
 
 
 class Positions(Outcomes):
-    """An ad's position, from 1: one more than the cuts that lie above its predictor plus unit noise.
+    """An ad's position, from 1: one more than the cuts above its predictor plus unit noise.
 
     Parameters
     ----------

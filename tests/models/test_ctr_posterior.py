@@ -207,6 +207,14 @@ def test_an_unsafe_column_is_left_out_unless_it_is_named(values, reason, tmp_pat
     assert fit(rows, "lr", fields=["ad", "extra"]).model.fields == ("ad", "extra")
 
 
+@pytest.mark.parametrize("cell", [{"a": 1}, [[1], [2]], [0.5, 1.5]])
+def test_records_and_vectors_are_left_out_or_refused_by_name(cell):
+    rows = pd.DataFrame({"ad": np.arange(50) % 5, "extra": [cell] * 50, "click": CLICK[:50]})
+    assert "'extra'" in fit(rows, "lr").notes[0]
+    with pytest.raises(bc.DataError, match="'extra' holds records or vectors"):
+        fit(rows, "lr", fields=["extra"])
+
+
 def test_ids_numbers_and_strong_honest_fields_stay():
     rng = np.random.default_rng(0)
     score, brand = rng.normal(size=3000), rng.random(3000) < 0.1

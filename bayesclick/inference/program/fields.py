@@ -58,6 +58,8 @@ def default_fields(log: ClickLog, named: Sequence[str]) -> tuple[list[str], dict
 
 def _fault(name: str, values: pd.Series, log: ClickLog) -> str | None:
     """Why a column should not be a field, if it should not."""
+    if _is_structured(values):
+        return "it holds records or vectors"
     several, numeric = holds_several(values), pd.api.types.is_float_dtype(values.dtype)
     distinct = pd.Series((values.explode() if several else values).dropna().unique())
     text = not pd.api.types.is_numeric_dtype(distinct.dtype)
@@ -114,6 +116,17 @@ def holds_several(values: pd.Series) -> bool:
     return mixed and any(isinstance(cell, _COLLECTIONS) for cell in values)
 
 
+def _is_structured(values: pd.Series) -> bool:
+    """Whether some cell is neither one value nor a list of labels."""
+    if values.dtype != object or not pd.api.types.infer_dtype(values).startswith("mixed"):
+        return False
+    listed = (x for cell in values if isinstance(cell, _COLLECTIONS) for x in cell)
+    return any(isinstance(cell, dict) for cell in values) or any(
+        isinstance(x, (dict, *_COLLECTIONS)) or (isinstance(x, float | np.floating) and x % 1 > 0)
+        for x in listed
+    )
+
+
 def _members(cell: object) -> list[object]:
     """A cell's distinct values, in an order that does not depend on the one they came in."""
     if not isinstance(cell, _COLLECTIONS):
@@ -133,6 +146,9 @@ def columns_of_field(field: str, rows: EncodedLog) -> list[str]:
 def encode(encoder: Encoder, log: ClickLog, fields: Sequence[str]) -> tuple[Encoder, EncodedLog]:
     """As `Encoder.encode`, for fields of which some may hold several values in a row."""
     found = {name: find(name, list(log.features)) for name in fields}
+    for name, column in found.items():
+        if column and _is_structured(log.features[column]):
+            raise DataError(f"{name!r} holds records or vectors. Give each entry its own column.")
     several = {k: log.features[v] for k, v in found.items() if v and holds_several(log.features[v])}
     encoder, rows = encoder.encode(log, tuple(name for name in fields if name not in several))
     for name, cells in several.items():
@@ -146,8 +162,6 @@ def encode(encoder: Encoder, log: ClickLog, fields: Sequence[str]) -> tuple[Enco
                 f"{name!r} holds {lengths.max():,} values. A field takes up to {MOST_VALUES}.",
             )
         flat = pd.Series([value for each in members for value in each], dtype=object)
-        if pd.api.types.infer_dtype(flat) == "floating" and (flat.dropna() % 1 != 0).any():
-            raise DataError(f"{name!r} holds lists of fractions. Give each entry its own column.")
         ids = as_ids(flat).dictionary_encode("encode")
         vocabulary, levels = encoder.vocabularies.get(name, Vocabulary()).extend(ids.dictionary)
         encoder = replace(encoder, vocabularies=encoder.vocabularies | {name: vocabulary})
