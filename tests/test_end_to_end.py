@@ -16,8 +16,10 @@ def log():
     return bc.example_log(600)
 
 
-@pytest.mark.parametrize("suffix", ["csv.gz", "parquet", "jsonl"])
-def test_a_daily_job_from_files_to_judgments(log, suffix, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("suffix", "model"), [("csv.gz", ""), ("parquet", "--model dbn"), ("jsonl", "--model pbm")]
+)
+def test_a_daily_job_from_files_to_judgments(log, suffix, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = log.to_pandas().rename(columns={"doc": "sku"})
     table = table.assign(page="p" + table["page"].astype(str), user=table["page"] % 50)
@@ -30,8 +32,8 @@ def test_a_daily_job_from_files_to_judgments(log, suffix, tmp_path, monkeypatch)
     write(table[3000:], f"tue.{suffix}")
     for command in (
         f"inspect mon.{suffix} --doc sku",
-        f"fit mon.{suffix} --doc sku --model dbn",
-        f"update mon.bayesclick tue.{suffix}",
+        f"fit mon.{suffix} --doc sku {model} --passes 3",
+        f"update mon.bayesclick tue.{suffix} --passes 3",
         f"predict tue.bayesclick tue.{suffix}",
         "export tue.bayesclick --format quepid",
     ):
@@ -57,6 +59,7 @@ def test_events_and_scattered_pages_are_read(log, tmp_path):
         bc.PBM(),
         bc.UBM(),
         bc.GCM(user="device", doc="price"),
+        bc.Unified(user="hour", doc="price", layout="device"),
         bc.CRF(features=["price"]),
         bc.MF(keyword="query", ad="doc"),
         bc.CTR("fm", fields=["category", "rank", "price"], epochs=2),
@@ -64,7 +67,7 @@ def test_events_and_scattered_pages_are_read(log, tmp_path):
     ids=lambda model: type(model).__name__,
 )
 def test_each_kind_of_model_fits_saves_and_predicts(log, model, tmp_path):
-    post = model.fit(log, progress=False)
+    post = model.fit(log, progress=False, passes=5 if isinstance(model, bc.Unified) else None)
     post.save(tmp_path / "post")
     predicted = bc.load(tmp_path / "post").predict(log)
     np.testing.assert_allclose(predicted, post.predict(log), atol=1e-6)

@@ -234,14 +234,28 @@ def _summary(post: "bc.Posterior", relevance: "pd.DataFrame") -> tuple[dict[str,
         "notes": notes,
     }
     sizes = (counted(facts["pages"], "page"), counted(len(shown), "query"))
-    examined = propensities.groupby("rank")["mean"].mean().head(_RANKS_SHOWN)
     lines = [
         f"{post.model!r} on {', '.join(sizes)}, {counted(len(relevance), 'pair')}",
         *(f"  {note}" for note in notes),
         "",
-        "Examination by rank: " + " ".join(f"{share:.2f}" for share in examined),
+        *_examination_lines(propensities),
         "",
         "The best documents for the commonest query, with 90% intervals:",
         *table_lines(best.drop(columns="sd")),
     ]
     return facts, lines
+
+
+def _examination_lines(propensities: "pd.DataFrame") -> list[str]:
+    """One line, or one for each of the first few layouts."""
+    tables = {"": propensities}
+    if "layout" in propensities:
+        by_layout = propensities.groupby("layout", sort=False, dropna=False)
+        tables = {f", {layout}": table for layout, table in by_layout}
+    lines = [
+        f"Examination by rank{name}: " + " ".join(f"{x:.2f}" for x in table["mean"][:_RANKS_SHOWN])
+        for name, table in tables.items()
+    ]
+    if len(lines) > _ROWS_SHOWN:
+        lines[_ROWS_SHOWN:] = [f"--json has {counted(len(lines) - _ROWS_SHOWN, 'more layout')}."]
+    return lines

@@ -76,8 +76,10 @@ def test_help_imports_nothing_heavy_and_inspect_needs_no_torch(log):
     assert "torch" not in imported_by("inspect", log)
 
 
-def test_demo_writes_nothing_unasked():
-    assert facts("demo")["held_out"]["auc"] > 0.8
+def test_demo_writes_nothing_unasked(monkeypatch):
+    found = facts("demo")
+    assert found["model"] == "Unified()"
+    assert found["held_out"]["auc"] > 0.8
     assert not os.listdir()
 
 
@@ -139,6 +141,19 @@ def test_fit_takes_columns_features_and_settings(frame):
         fixed={"A": 0.5},
         priors={"B": (1, 0.5)},
     )
+
+
+def test_the_default_model_takes_features_and_a_layout(frame, log):
+    settings = ("--layout", "device", "--user-features", "hour", "--doc-features", "price")
+    lines = run("fit", log, *settings, "--passes", 2).stdout.splitlines()
+    post = bc.load("clicks.bayesclick")
+    assert repr(post.model) == repr(bc.Unified(user="hour", doc="price", layout="device"))
+    for layout, table in post.propensities().groupby("layout"):
+        assert f"Examination by rank, {layout}: 1.00 {table['mean'].iloc[1]:.2f}" in "".join(lines)
+    frame.assign(page=frame["page"] + 600).to_csv("next.csv", index=False)
+    found = facts("update", "clicks.bayesclick", "next.csv", "--passes", 2)
+    assert found["pages"] == 1200
+    assert {row["layout"] for row in found["propensities"]} == set(frame["device"])
 
 
 def test_a_day_with_no_clicks_needs_force(frame, saved):
@@ -271,7 +286,9 @@ def test_an_input_is_never_overwritten(saved, arguments):
         ("fit log.csv -o nowhere/a", 1, "does not exist"),
         ("fit log.csv -o a --checkpoint a", 1, "two different files"),
         ("fit log.csv --relevance a.xlsx", 1, "End its name in"),
-        ("fit log.csv --user-features device", 1, "--model gcm"),
+        ("fit log.csv -m dbn --user-features device", 1, "--model unified"),
+        ("fit log.csv -m gcm --layout device", 1, "takes a layout. Add --model unified"),
+        ("fit log.csv --layout device", 1, "needs the feature column 'device'"),
         ("fit log.csv -m gcm --user-features device", 1, "needs the feature column 'device'"),
         ("fit log.csv --application shop", 1, "does not apply"),
         ("fit log.csv --device abacus", 1, "Use --device 'cpu'"),
