@@ -253,6 +253,12 @@ class ClickLog:
         name = self._roles["time"]
         return page_seconds(self.features[name], self.starts) if name in self.features else None
 
+    def times_of_rows(self, rows: np.ndarray) -> np.ndarray | None:
+        """As `times`, for some of the sorted rows, without reading the others."""
+        if (name := self._roles["time"]) not in self.features:
+            return None
+        return page_seconds(self.features[name].take(rows), np.arange(len(rows) + 1))
+
     def placed(self, rows: np.ndarray | int) -> "ClickLog":
         """This log as a chunk of a stream: its input rows lie at `rows`, or start there."""
         log = copy.copy(self)

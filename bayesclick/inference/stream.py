@@ -54,6 +54,9 @@ def admitted(
             return replace(fit, encoder=encoder, memory=memory), None
         if len(kept) < len(new):
             new, rows = new.take(kept), rows.take(kept)
+    elif fit.model.is_classic:
+        survey = memory.survey.adding(new, rows, stopping=fit.model.coupling == "counts")
+        memory = replace(memory, survey=survey)
     memory = memory.adding(new, rows)
     if likeness is not None:
         level = likeness.take(rows, encoder, force)

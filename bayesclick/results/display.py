@@ -11,6 +11,7 @@ from bayesclick.inference.guide.marginals import fitted_by, own_sites, sampler_d
 from bayesclick.inference.state import FitState
 from bayesclick.results import propensities
 from bayesclick.results.estimates import named_table, relevance_table
+from bayesclick.results.evaluate.contradictions import contradictions
 from bayesclick.results.evaluate.findings import findings
 
 _ROWS = 5
@@ -32,7 +33,7 @@ def notes(fit: FitState) -> list[str]:
         notes.append("The program's own parameters are point estimates: no interval covers them.")
     if fit.model.of_pages and not propensities.separable(fit):
         notes.append(propensities.INSEPARABLE)
-    return notes
+    return notes + contradictions(fit)
 
 
 def html(fit: FitState) -> str:

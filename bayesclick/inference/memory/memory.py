@@ -14,6 +14,7 @@ from bayesclick.inference.memory.reading import ReadingOptions
 from bayesclick.inference.memory.searches import Searches
 from bayesclick.inference.memory.seen import SeenPages
 from bayesclick.inference.visitors.screening import Verdict, Visitors
+from bayesclick.inference.visitors.survey import Survey
 
 Arrays = dict[str, np.ndarray]
 
@@ -41,6 +42,7 @@ class Memory:
     salt: int = 0
     visitors: Visitors = field(default_factory=Visitors)
     page_counts: PageCounts = field(default_factory=PageCounts)
+    survey: Survey = field(default_factory=Survey)
 
     def screened(self, log: ClickLog) -> tuple["Memory", Verdict]:
         """With the users of some pages that `seen` has admitted; and which pages to leave out."""
@@ -67,6 +69,7 @@ class Memory:
         arrays |= self.visitors.arrays("visitors/")
         arrays |= {f"counts/{key}": getattr(self.page_counts, key) for key in _PAGE_COUNTS}
         described = {"reading": asdict(self.reading), "rates": asdict(self.rates)}
+        described["survey"] = asdict(self.survey)
         flags = {"sampled": seen.sampled, "reused_ids": seen.reused_ids, "salt": self.salt}
         return described | flags, arrays
 
@@ -80,6 +83,7 @@ class Memory:
             Searches(*(arrays[f"searches/{key}"] for key in _SEARCHES)),
             Rates(**described["rates"]),
             described["salt"],
+            survey=Survey.described(described.get("survey", {})),
             visitors=Visitors.from_arrays(arrays, "visitors/"),
             page_counts=PageCounts(*(arrays[f"counts/{key}"] for key in _PAGE_COUNTS)),
         )

@@ -75,6 +75,12 @@ class Program(ABC):
         return self.coupling in ("page", "counts")
 
     @property
+    def is_classic(self) -> bool:
+        """Whether this is one of the package's click models that assume one kind of user."""
+        own = _kind(type(self)).startswith("user:")
+        return self.of_pages and not own and not self.screens_users
+
+    @property
     def of_rows(self) -> bool:
         """Whether each result is independent of the others, as a table's cells are."""
         return self.coupling == "rows"
