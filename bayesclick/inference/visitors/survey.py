@@ -81,8 +81,9 @@ class Survey:
     @classmethod
     def described(cls, fields: dict[str, Any]) -> "Survey":
         """From `dataclasses.asdict`, as JSON gives it back."""
-        spreads = {name: Spread(*fields.get(name, ())) for name in ("drift", "stopping")}
-        return cls(**fields | spreads)
+        counts = {name: fields.get(name, 0) for name in ("screened", "suspect")}
+        drift, stopping = (Spread(*fields.get(name, ())) for name in ("drift", "stopping"))
+        return cls(**counts, drift=drift, stopping=stopping)
 
 
 def _drift(log: ClickLog, rows: EncodedLog) -> Spread:
