@@ -34,8 +34,15 @@ from bayesclick.nn import BACKBONES, CL4CTR
 from bayesclick.results.posterior import Posterior
 
 # For each backbone: the penalty on its embeddings, and its layers' share of their learning rate.
-_TRAINING = {"fwfm": (6.0, 1.0), "fmfm": (12.0, 1.0), "dcnv2": (10.0, 1.0)}
-_TRAINING |= dict.fromkeys(("ipnn", "xdeepfm", "fibinet", "autoint"), (6.0, 0.15))
+_TRAINING = {
+    "fwfm": (6.0, 1.0),
+    "fmfm": (12.0, 1.0),
+    "dcnv2": (10.0, 1.0),
+    "ipnn": (6.0, 0.15),
+    "xdeepfm": (6.0, 1.0),
+    "fibinet": (2.0, 0.15),
+    "autoint": (6.0, 0.15),
+}
 _USUAL_TRAINING = 2.0, 1.0
 _WIDEST = 4096
 _OWN = "own module"

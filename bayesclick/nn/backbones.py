@@ -236,7 +236,9 @@ class FiBiNet(nn.Module):
     ) -> None:
         super().__init__()
         self.linear = LR(sizes, numeric, generator)
-        self.embeddings = FieldEmbeddings(sizes, numeric, dim, generator)
+        # The perceptron sees only products. From small vectors it would get too little gradient,
+        # and the penalty would take them to zero.
+        self.embeddings = FieldEmbeddings(sizes, numeric, dim, generator, scale=0.25)
         fields = self.embeddings.fields
         self.reweight = SqueezeExcitation(fields, generator)
         self.bilinear = nn.Parameter(normal((2, fields, dim, dim), dim**-0.5, generator))
