@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from bayesclick.data.readers.source import Scan
+    from bayesclick.inference.state import FitState
 
 _ROWS_SHOWN = 5
 _RANKS_SHOWN = 10
@@ -94,7 +95,7 @@ def fit(log: "Scan", model: str, method: str, settings: dict[str, Any], **run: A
 
     files = _files(log, run, table="weights" if model in ("crf", "ctr") else "relevance")
     program = models_named([model], settings)[model]
-    source = log if model in ads.MODELS else options.lean(log, FitState.start(program))
+    source = log if model in ads.MODELS else _source(log, FitState.start(program))
     post = program.fit(source, method=method, **_run_options(run))
     _finish(post, files, run["as_json"])
 
@@ -115,7 +116,7 @@ def update(posterior: str, log: "Scan", discount: float, **run: Any) -> None:
     post = load(posterior)
     has_relevance = post.model.of_pages or isinstance(post.model, bc.MF)
     files = _files(log, run, posterior, table="relevance" if has_relevance else "weights")
-    post = post.update(options.lean(log, post.state), discount=discount, **_run_options(run))
+    post = post.update(_source(log, post.state), discount=discount, **_run_options(run))
     _finish(post, files, run["as_json"])
 
 
@@ -197,6 +198,11 @@ def _files(log: "Scan", run: dict[str, Any], *inputs: str, table: str) -> dict[s
     if leads():
         check_outputs([*files.values(), run["checkpoint"]], log, *inputs)
     return files
+
+
+def _source(log: "Scan", fit: "FitState") -> Any:
+    """Processes divide the reading among themselves, so they need the log unread."""
+    return options.lean_scan(log, fit) if distributed() else options.lean(log, fit)
 
 
 def _run_options(run: dict[str, Any]) -> dict[str, Any]:

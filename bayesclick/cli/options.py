@@ -152,16 +152,20 @@ def _scan(path: str, options: dict[str, Any]) -> "Scan":
     return scan_log(path, format and format.lower(), **options)
 
 
-def lean(log: "Scan", fit: "FitState") -> Iterator["ClickLog"]:
-    """The log's chunks as `fit` reads them, without features if its model has none.
-
-    Features can be most of a file.
-    """
+def lean_scan(log: "Scan", fit: "FitState") -> "Scan":
+    """The log without its features, which can be most of a file, if `fit`'s model has none."""
     options = {*fit.memory.reading.options, *log.options}
     if not fit.model.of_pages or fit.model.features or {"categorical", "numeric"} & options:
+        return log
+    return replace(log, options=log.options | {"features": []})
+
+
+def lean(log: "Scan", fit: "FitState") -> Iterator["ClickLog"]:
+    """The chunks of `lean_scan`, as `fit` reads them."""
+    if (scan := lean_scan(log, fit)) is log:
         yield from fit.chunks(log)
         return
-    chunks = fit.chunks(replace(log, options=log.options | {"features": []}))
+    chunks = fit.chunks(scan)
     try:
         yield next(chunks)
     except DataError:

@@ -50,6 +50,12 @@ def run_starts(ordered: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)])
 
 
+def has_repeats(values: np.ndarray) -> bool:
+    """Whether any value comes twice. Sorting tells that several times sooner than hashing does."""
+    ordered = np.sort(values)
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
 def page_hashes(columns: Iterable[np.ndarray], starts: np.ndarray) -> np.ndarray:
     """A 64-bit hash of each page, the same for pages that have the same rows in the same order."""
     place = np.arange(starts[-1]) - np.repeat(starts[:-1], np.diff(starts))

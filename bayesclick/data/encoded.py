@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesclick.data.arrays import ranges, unique_inverse
+from bayesclick.team import Team
 
 DOC_BITS = 32
 LENGTHS = "page"  # a name that no feature can have
@@ -138,14 +139,36 @@ class EncodedLog:
 
 
 def concatenate(parts: Sequence[EncodedLog]) -> EncodedLog:
-    """Chunks as one, with the columns that they all have."""
+    """Chunks as one, with the columns that they all have, and the levels that any has."""
     if len(parts) == 1:
         return parts[0]
-    tables = [part.global_codes() for part in parts]
-    names = [name for name in tables[0] if all(name in table for table in tables)]
-    return EncodedLog.from_global_codes(
-        {k: np.concatenate([table[k] for table in tables]) for k in names}
-    )
+    starts = np.r_[0, np.concatenate([np.diff(part.starts) for part in parts]).cumsum()]
+    levels, places = {}, {}
+    for name in parts[0].levels:
+        if all(name in part.levels for part in parts):
+            each = [part.levels[name] for part in parts]
+            levels[name], found = unique_inverse(np.concatenate(each))
+            places[name] = np.split(found, np.cumsum([len(codes) for codes in each])[:-1])
+    columns = {}
+    for name in parts[0].columns:
+        if all(name in part.columns for part in parts):
+            values = [part.columns[name] for part in parts]
+            columns[name] = np.concatenate(
+                list(map(np.take, places[name], values)) if name in places else values
+            )
+    by_pair = {
+        name: np.searchsorted(levels[name], part(levels["pair"])).astype(np.int32)
+        for name, part in (("query", queries_of), ("doc", docs_of))
+    }
+    return EncodedLog(starts, columns, levels, by_pair, max(part.deepest for part in parts))
+
+
+def pair_totals(keys: np.ndarray, values: np.ndarray, team: Team) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs that any member has, and the sums of the members' [column, pair] `values`."""
+    if team.size == 1:
+        return keys, values
+    keys, places = unique_inverse(team.joined(keys))
+    return keys, np.array([np.bincount(places, x) for x in team.joined(values.T).T])
 
 
 def last_click_ranks(rows: EncodedLog) -> np.ndarray:

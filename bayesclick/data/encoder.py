@@ -14,6 +14,7 @@ from bayesclick.data.encoded import EncodedLog, pair_keys
 from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import Vocabulary, as_ids
 from bayesclick.errors import DataError
+from bayesclick.team import ALONE, Team
 
 RESERVED = (
     "page",
@@ -46,7 +47,10 @@ class Encoder:
     scalings: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def encode(self, log: ClickLog, features: tuple[str, ...] = ()) -> tuple["Encoder", EncodedLog]:
-        """The encoder grown by the log's new ids, and the log as numbers."""
+        """The encoder grown by the log's new ids, and the log as numbers.
+
+        Every member of the log's team gets the same encoder.
+        """
         grown = replace(self, vocabularies=dict(self.vocabularies), scalings=dict(self.scalings))
         keys, pair = grown._pairs(log)
         columns, levels = {"pair": pair, "rank": log.rank}, {"pair": keys}
@@ -61,18 +65,19 @@ class Encoder:
             if name in RESERVED:
                 raise DataError(f"A feature cannot be called {name!r}. Rename the column.")
             if name not in ("query", "doc"):
-                columns[name], used = grown._feature(name, _find(log.features, name))
+                columns[name], used = grown._feature(name, _find(log.features, name), log.team)
                 levels |= {} if used is None else {name: used}
         return grown, EncodedLog.of_pairs(log.starts, columns, levels)
 
-    def refuse_other_units(self, rows: EncodedLog) -> None:
+    def refuse_other_units(self, rows: EncodedLog, team: Team = ALONE) -> None:
         """Raise if a numeric feature of `rows` is orders of magnitude from its first values."""
-        for name in self.scalings.keys() & rows.columns.keys():
+        for name in sorted(self.scalings.keys() & rows.columns.keys()):
             (centre, spread), scores = self.scalings[name], rows.columns[name]
             # Zero is zero in any units, and a few outliers are no change of units.
             sizes = np.abs(scores[np.isfinite(scores) & (scores != np.float32(-centre / spread))])
-            far = np.count_nonzero(sizes > _FAR)
-            if far > max(len(sizes) / 2, len(scores) / _FAR):
+            far = team.total(int(np.count_nonzero(sizes > _FAR)))
+            if far > max(team.total(len(sizes)) / 2, team.total(len(scores)) / _FAR):
+                sizes = team.joined(sizes)
                 raise DataError(
                     f"The feature {name!r} is now typically {np.median(sizes):,.0f} standard "
                     f"deviations from the mean of {centre:.3g} that it had in the first fit. "
@@ -88,18 +93,21 @@ class Encoder:
     def respelled(self, log: ClickLog, rows: EncodedLog) -> int:
         """How many pages of a log, which `rows` encodes, have a query known in another spelling."""
         known = self.vocabularies["query"]
-        if not known.folded or not is_text(log.query.values):
+        if not known.folded or not is_text(log.query.values) or not len(log):
             return 0
         spellings = known.values.take(rows.levels["query"]).cast(pa.large_string())
         same = pc.is_in(log.query.values, spellings.combine_chunks()).to_numpy(zero_copy_only=False)
         return int(np.count_nonzero(~same[log.query.codes]))
 
-    def _codes(self, name: str, ids: pa.Array) -> np.ndarray:
-        self.vocabularies[name], codes = self.vocabularies.get(name, Vocabulary()).extend(ids)
+    def _codes(self, name: str, ids: pa.Array, team: Team) -> np.ndarray:
+        self.vocabularies[name], codes = self.vocabularies.get(name, Vocabulary()).extend_with(
+            ids, team
+        )
         return codes
 
     def _pairs(self, log: ClickLog) -> tuple[np.ndarray, np.ndarray]:
-        known = self.vocabularies.setdefault("query", Vocabulary.empty(log.folds_queries))
+        folds = log.team.first(log.folds_queries)
+        known = self.vocabularies.setdefault("query", Vocabulary.empty(folds))
         # The first fit decides whether spellings are one query, however a later log was read.
         searched = log.query if known.folded else log.written_query
         query, doc = np.repeat(searched.codes, np.diff(log.starts)), log.doc.codes
@@ -114,7 +122,7 @@ class Encoder:
 
         def global_codes(name: str, ids: pa.Array, codes: np.ndarray) -> np.ndarray:
             used, places = unique_inverse(codes)
-            return self._codes(name, ids.take(used))[places]
+            return self._codes(name, ids.take(used), log.team)[places]
 
         keys, places = unique_inverse(
             pair_keys(
@@ -125,16 +133,18 @@ class Encoder:
         in_order = np.array_equal(places, np.arange(len(places)))
         return keys, pair if in_order else places.take(pair)
 
-    def _feature(self, name: str, values: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
+    def _feature(
+        self, name: str, values: pd.Series, team: Team
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """A feature's column, and its levels if it is a category. The first fit fixes which."""
-        floats = pd.api.types.is_float_dtype(values.dtype)
+        floats = any(team.all_gather(pd.api.types.is_float_dtype(values.dtype)))
         if name in self.scalings or (floats and name not in self.vocabularies):
-            return self._standardised(name, values), None
+            return self._standardised(name, values, team), None
         places, labels = pd.factorize(values, use_na_sentinel=False)
         ids = as_ids(pd.Series(np.asarray(labels, dtype=object))).dictionary_encode("encode")
-        return ids.indices.to_numpy()[places], self._codes(name, ids.dictionary)
+        return ids.indices.to_numpy()[places], self._codes(name, ids.dictionary, team)
 
-    def _standardised(self, name: str, values: pd.Series) -> np.ndarray:
+    def _standardised(self, name: str, values: pd.Series, team: Team) -> np.ndarray:
         amounts, bad, _ = numbers.parse(values)
         amounts = amounts.astype(np.float64, copy=False)
         bad |= np.isinf(amounts)
@@ -144,12 +154,19 @@ class Encoder:
                 "Give a finite number, or leave the cell empty."
             )
         if name not in self.scalings:
-            known = amounts[~np.isnan(amounts)]
-            centre = float(known.mean()) if len(known) else 0.0
-            varies = len(known) and known.min() < known.max()
-            self.scalings[name] = centre, float(known.std()) if varies else abs(centre) or 1.0
+            self.scalings[name] = _scaling(amounts[~np.isnan(amounts)], team)
         centre, spread = self.scalings[name]
         return ((amounts - centre) / spread).astype(np.float32)
+
+
+def _scaling(known: np.ndarray, team: Team) -> tuple[float, float]:
+    """The mean and standard deviation of all members' values; for a constant, its size or 1."""
+    if not (count := team.total(len(known))):
+        return 0.0, 1.0
+    centre = float(sum(team.all_gather(known.sum())) / count)
+    ends = team.joined(np.array([known.min(), known.max()]) if len(known) else known)
+    squares = sum(team.all_gather(((known - centre) ** 2).sum()))
+    return centre, float(np.sqrt(squares / count)) if np.ptp(ends) else abs(centre) or 1.0
 
 
 def _find(features: pd.DataFrame, name: str) -> pd.Series:

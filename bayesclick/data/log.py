@@ -19,6 +19,7 @@ from bayesclick.data.parsing.results import Settings
 from bayesclick.data.parsing.times import chronological, page_seconds
 from bayesclick.data.splitting import order_without_times
 from bayesclick.errors import DataError
+from bayesclick.team import ALONE, Team
 
 _OF_VISITS = ("time", "user", "session")
 _BY_PAGE = ("page_ids", "query", "written_query", "written_ids", "page_files")
@@ -94,6 +95,8 @@ class ClickLog:
         The reading options that were given.
     report : dict
         Counts of what was repaired or dropped, by reason.
+    team : Team
+        In a distributed fit, the processes that hold the other shares of this chunk.
 
     Examples
     --------
@@ -101,6 +104,8 @@ class ClickLog:
     >>> len(ClickLog(frame, page="search", doc="sku"))
     2
     """
+
+    team: Team = ALONE
 
     def __init__(
         self,
@@ -251,7 +256,9 @@ class ClickLog:
     def times(self) -> np.ndarray | None:
         """Each page's time in seconds, or NaN; None if there are none, or they are ambiguous."""
         name = self._roles["time"]
-        return page_seconds(self.features[name], self.starts) if name in self.features else None
+        if name not in self.features or not len(self):
+            return None
+        return page_seconds(self.features[name], self.starts)
 
     def times_of_rows(self, rows: np.ndarray) -> np.ndarray | None:
         """As `times`, for some of the sorted rows, without reading the others."""
@@ -332,6 +339,13 @@ class ClickLog:
                 if (values := getattr(self, name)) is not None:
                     setattr(log, name, values.take(places))
         log.features = _rows_of(self.features, rows)
+        return log
+
+    def share(self, team: Team) -> "ClickLog":
+        """A member's share of a chunk that every member of `team` has read whole."""
+        pages = team.share_of(0, len(self))
+        log = self.take(slice(pages.start, pages.stop))
+        log.team, log.report = team, {} if team.rank else log.report
         return log
 
     def at_whole_ranks(self) -> "ClickLog":

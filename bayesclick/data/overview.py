@@ -101,11 +101,12 @@ def without_lone_clicks(log: ClickLog, earlier: EncodedLog | None = None) -> Cli
     with a gap, here or among the `earlier` pages. Where there are some, late clicks on the top
     results go too, unless other pages are as short.
     """
-    if log.click is None or log.lone_results or log.simulated or not len(log):
+    if log.click is None or log.lone_results or log.simulated:
         return log
-    lengths, gaps, skips = _shapes(log.starts, log.rank, log.click)
-    if not (gaps & ~skips).any():
+    shapes = _shapes(log.starts, log.rank, log.click)
+    if not log.team.total((shapes[1] & ~shapes[2]).any()):
         return log
+    lengths, gaps, skips = map(log.team.joined, shapes)
     usual = lengths[skips], gaps[skips]
     if earlier is not None:
         *more, real = _shapes(earlier.starts, earlier.columns["rank"], earlier.columns["click"])
@@ -116,10 +117,11 @@ def without_lone_clicks(log: ClickLog, earlier: EncodedLog | None = None) -> Cli
     if not late.any():
         return log
     late |= ~skips & (lengths < usual[0].min())
-    if late.sum() > max(len(log) / 2, _MOST_LATE_ALONE):
+    if late.sum() > max(len(late) / 2, _MOST_LATE_ALONE):
         return log  # this is a log of clicks alone, which a fit must refuse and not pass over
+    late = late[log.team.own(len(log))]
     kept = log.take(~late)
-    kept.report["clicks whose page is not in the log, left out"] = int(lengths[late].sum())
+    kept.report["clicks whose page is not in the log, left out"] = int(shapes[0][late].sum())
     return kept
 
 

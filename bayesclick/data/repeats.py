@@ -21,9 +21,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bayesclick.data.arrays import ranges, run_starts
+from bayesclick.data.arrays import has_repeats, ranges, run_starts
 from bayesclick.data.ids import stable_hashes
 from bayesclick.data.log import ClickLog
+from bayesclick.team import ALONE, Team
 
 REPEATED = "repeated pages, left out"
 _TOO_LATE = "repeated pages whose new clicks came too late to be counted"
@@ -42,6 +43,8 @@ def scrambled(values: np.ndarray) -> np.ndarray:
 
 def _as_numbers(ids: pa.Array) -> np.ndarray | None:
     """The ids as integers, if all of them are."""
+    if not len(ids):
+        return np.arange(0)
     try:
         return ids.cast(pa.int64()).to_numpy() if ids[:1].cast(pa.int64()) else None
     except pa.ArrowInvalid:
@@ -105,11 +108,13 @@ class Batches(NamedTuple):
 def batches_of(log: ClickLog, pair_hashes: np.ndarray) -> tuple[Batches, np.ndarray]:
     """A log's fingerprints, and the page of the log that each belongs to.
 
+    For a share of a chunk, they are those of the whole chunk.
+
     `pair_hashes` has a 32-bit hash of each row's query and document, and is overwritten.
     """
     written = log.page_ids if log.written_ids is None else log.written_ids
     ids, numbers = stable_hashes(written), _as_numbers(written)
-    odd = scrambled(np.arange(1, log.rank.max() + 2)).astype(np.uint32) | np.uint32(1)
+    odd = scrambled(np.arange(1, log.rank.max(initial=0) + 2)).astype(np.uint32) | np.uint32(1)
     pair_hashes *= odd.take(log.rank)
     results = np.add.reduceat(pair_hashes, log.starts[:-1], dtype=np.uint32)
     clicks = np.zeros(len(log), np.uint32)
@@ -118,9 +123,13 @@ def batches_of(log: ClickLog, pair_hashes: np.ndarray) -> tuple[Batches, np.ndar
         bits = np.uint32(1) << (log.rank[rows] % 32).astype(np.uint32)
         np.bitwise_or.at(clicks, np.searchsorted(log.starts, rows, "right") - 1, bits)
     files = np.zeros(len(log), np.int32) if log.page_files is None else log.page_files
-    order = np.lexsort((files,) if numbers is None else (numbers, files))
-    pages = Fingerprints(ids, results, clicks, _time_hashes(log))[order]
-    return Batches(pages, np.r_[run_starts(files[order]), len(log)]), order
+    team = log.team
+    files, numbered = team.joined(files), all(team.all_gather(numbers is not None))
+    order = np.lexsort(
+        (team.joined(numbers), files) if numbered and numbers is not None else (files,)
+    )
+    pages = Fingerprints(*map(team.joined, (ids, results, clicks, _time_hashes(log))))[order]
+    return Batches(pages, np.r_[run_starts(files[order]), len(order)]), order
 
 
 def _time_hashes(log: ClickLog) -> np.ndarray:
@@ -161,13 +170,23 @@ class Repeats:
     """
 
     def __init__(
-        self, earlier: Batches, new: Batches, reused_ids: bool = False, simulated: bool = False
+        self,
+        earlier: Batches,
+        new: Batches,
+        reused_ids: bool = False,
+        simulated: bool = False,
+        team: Team = ALONE,
     ) -> None:
         self.pages, self.reused_ids = earlier.pages + new.pages, reused_ids
         self.originals = np.full(len(new.pages), -1)
         self._least_clicked = _SIMULATED_CLICKED_PAGES if simulated else 0
         self.starts = np.r_[earlier.starts[:-1], len(earlier.pages) + new.starts]
         if len(self.starts) <= 2:
+            return
+        # Usually no id comes twice, which the members of a team can check a part each.
+        ids = self.pages.ids
+        ids = ids if team.size == 1 else ids[ids.astype(np.uint32) % team.size == team.rank]
+        if not team.total(has_repeats(ids)):
             return
         self._batch = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
         self._counted = np.ones(len(self.pages), bool)
@@ -184,12 +203,16 @@ class Repeats:
         copies = np.flatnonzero(self.originals >= 0)
         if not len(copies):
             return log
-        known, originals = len(self.pages) - len(log), self.originals[copies]
+        known, originals = len(self.pages) - len(order), self.originals[copies]
         here, clicks = originals >= known, self.pages.clicks
         late = np.count_nonzero((clicks[known + copies] & ~clicks[originals])[~here])
         log = _with_late_clicks(log, order[copies[here]], order[originals[here] - known])
-        log.report = dict(+Counter({REPEATED: len(copies), _TOO_LATE: late}) + Counter(log.report))
-        return log.take(np.delete(np.arange(len(log)), order[copies]))
+        if not log.team.rank:
+            counts = +Counter({REPEATED: len(copies), _TOO_LATE: late})
+            log.report = dict(counts + Counter(log.report))
+        kept = np.ones(len(order), bool)
+        kept[order[copies]] = False
+        return log.take(kept[log.team.own(len(log))])
 
     def _shared_ids(self, known: int, new: Batches) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each new batch: its number, the earlier pages with its ids, and its own with them."""
@@ -291,12 +314,20 @@ def _between(runs: _Runs, marked: np.ndarray) -> np.ndarray:
 
 
 def _with_late_clicks(log: ClickLog, copies: np.ndarray, originals: np.ndarray) -> ClickLog:
-    source, target = (ranges(log.starts[x], log.starts[x + 1]) for x in (copies, originals))
-    log = copy.copy(log)
+    """The log with the marks of some pages on their originals too. Both count through the chunk."""
+    team, log = log.team, copy.copy(log)
+    own = team.own(len(log))
+    here = (own.start <= copies) & (copies < own.stop)
+    starts, stops = (log.starts[copies[here] - own.start + x] for x in (0, 1))
+    rows = ranges(starts, stops)
+    targets = np.c_[originals[here].repeat(stops - starts), rows - starts.repeat(stops - starts)]
     for name in ("click", "satisfied"):
-        if (marks := getattr(log, name)) is not None:
+        marks = getattr(log, name)
+        page, place = team.joined(targets[:0] if marks is None else targets[marks[rows]]).T
+        if marks is not None:
+            here = (own.start <= page) & (page < own.stop)
             setattr(log, name, marks.copy())
-            getattr(log, name)[target[marks[source]]] = True
+            getattr(log, name)[log.starts[page[here] - own.start] + place[here]] = True
     return log
 
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from bayesclick.data.ids import PLAIN_INTEGER
 from bayesclick.data.parsing import queries
+from bayesclick.team import Team
 
 _MOST_CHUNKS = 64
 
@@ -66,6 +67,22 @@ class Vocabulary:
             return Vocabulary(known), codes
         codes[new] = len(known) + np.arange(len(new))
         return Vocabulary(_appended(known, ids.take(new))), codes
+
+    def extend_with(self, ids: pa.Array, team: Team) -> tuple["Vocabulary", np.ndarray]:
+        """As `extend`, and with the other members' new ids too, so that all number them alike."""
+        grown, codes = self.extend(ids) if len(ids) else (self, np.arange(0))
+        if team.size == 1:
+            return grown, codes
+        new = np.flatnonzero(codes >= len(self))
+        everyones, places = Vocabulary(), []
+        for theirs in team.all_gather(ids.take(new)):
+            everyones, found = everyones.extend(theirs) if len(theirs) else (everyones, new[:0])
+            places.append(found)
+        if not len(everyones):
+            return self, codes
+        grown, agreed = self.extend(everyones.values.combine_chunks())
+        codes[new] = agreed[places[team.rank]]
+        return grown, codes
 
     def _extend_folded(self, keys: "Vocabulary", ids: pa.Array) -> tuple["Vocabulary", np.ndarray]:
         distinct = queries.folded(ids).dictionary_encode("encode")

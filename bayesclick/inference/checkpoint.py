@@ -1,9 +1,12 @@
 """Saving a fit after each chunk, and resuming it."""
 
+import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError
@@ -20,7 +23,7 @@ class Checkpoint:
         self.logs = map(self._fingerprinted, logs)
 
     def _fingerprinted(self, log: ClickLog) -> ClickLog:
-        self.fingerprints.append(fingerprint(log))
+        self.fingerprints.append(zlib.crc32(log.team.joined(np.array([fingerprint(log)])).data))
         return log
 
     def resume(self, fit: FitState) -> tuple[FitState, int]:
@@ -33,8 +36,8 @@ class Checkpoint:
             pass
         if progress.get("job") != self.job or self.fingerprints != done:
             raise DataError(
-                f"{self.path} is not a checkpoint of this fit: the log, the posterior or the "
-                "options differ. Delete it, or give another path."
+                f"{self.path} is not a checkpoint of this fit: the log, the posterior, the "
+                "options or the number of processes differ. Delete it, or give another path."
             )
         return saved, len(done)
 

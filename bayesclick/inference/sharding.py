@@ -1,4 +1,7 @@
-"""Dividing a fit among processes or threads by query, and joining the parts again."""
+"""Dividing a fit among processes or threads by query, and joining the shards again.
+
+Each chunk's queries are dealt out afresh, so that the members get equal numbers of results.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,7 +11,7 @@ from operator import add
 import numpy as np
 from scipy import sparse
 
-from bayesclick.data.encoded import EncodedLog, queries_of
+from bayesclick.data.encoded import EncodedLog, concatenate, queries_of
 from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.sites import PairSites, join
@@ -23,19 +26,22 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly
 _MOST_THREADS = 8  # they take turns at running Python itself
 
 
-def _owned(keys: np.ndarray, collective: Collective, owners: np.ndarray | None) -> np.ndarray:
-    """The places of this member's pairs. Queries go round in turn, unless `owners` lists them."""
-    owners = np.arange(collective.size) if owners is None else owners
-    return np.flatnonzero(owners.take(queries_of(keys) % len(owners)) == collective.rank)
+def _owned(keys: np.ndarray, owners: np.ndarray, member: int) -> np.ndarray:
+    """The places of a member's pairs. `owners` is repeated for the queries beyond its end."""
+    return np.flatnonzero(owners.take(queries_of(keys) % len(owners)) == member)
 
 
 def _top_pairs(rows: EncodedLog) -> np.ndarray:
     return rows.keys.take(rows.column("pair", rows.starts[:-1]))
 
 
-def _balanced(rows: EncodedLog, size: int) -> np.ndarray:
+def _loads(rows: EncodedLog, queries: int = 0) -> np.ndarray:
+    """[query]: its results."""
+    return np.bincount(queries_of(_top_pairs(rows)), np.diff(rows.starts), queries)
+
+
+def _balanced(loads: np.ndarray, size: int) -> np.ndarray:
     """An owner for each query. The largest go to whoever has least, and the rest fill them up."""
-    loads = np.bincount(queries_of(_top_pairs(rows)), np.diff(rows.starts))
     totals, chosen = np.zeros(size), {}
     for query in np.argsort(-loads)[:_LARGEST_QUERIES]:
         chosen[query] = totals.argmin()
@@ -46,36 +52,72 @@ def _balanced(rows: EncodedLog, size: int) -> np.ndarray:
     return owners
 
 
-def own_pages(
-    rows: EncodedLog, collective: Collective, owners: np.ndarray | None = None
-) -> EncodedLog:
-    """The pages of this member's queries."""
-    return rows if collective.size == 1 else rows.take(_owned(_top_pairs(rows), collective, owners))
+def _pages_of(rows: EncodedLog, owners: np.ndarray, member: int) -> EncodedLog:
+    return rows.take(_owned(_top_pairs(rows), owners, member))
+
+
+def _pairs_of(pairs: PairSites, owners: np.ndarray, member: int) -> PairSites:
+    return pairs.take(_owned(pairs.keys, owners, member))
 
 
 def own_part(guide: Guide, collective: Collective, owners: np.ndarray | None = None) -> Guide:
-    """This member's queries. Shared evidence is a sum over members: the first takes it all."""
+    """This member's queries. The shared site is a sum over members: the first takes it all."""
     if collective.size == 1:
         return guide
+    owners = np.arange(collective.size) if owners is None else owners
+    settled, recent = (_pairs_of(x, owners, collective.rank) for x in (guide.settled, guide.recent))
+    guide = replace(guide, settled=settled, recent=recent)
+    return _without_shared_site(guide) if collective.rank else guide
 
-    def own(pairs: PairSites) -> PairSites:
-        return pairs.take(_owned(pairs.keys, collective, owners))
 
-    guide = replace(guide, settled=own(guide.settled), recent=own(guide.recent))
-    if collective.rank == 0:
-        return guide
-    return replace(
-        guide,
-        precision_mean=0 * guide.precision_mean,
-        curvature=sparse.csr_array(guide.curvature.shape),
-    )
+def _without_shared_site(guide: Guide) -> Guide:
+    nothing = sparse.csr_array(guide.curvature.shape)
+    return replace(guide, precision_mean=0 * guide.precision_mean, curvature=nothing)
 
 
 def joined(guide: Guide, collective: Collective) -> Guide:
-    """Every process's part, as one ordinary guide."""
+    """Every process's shard, as one ordinary guide."""
+    return guide if collective.size == 1 else _as_one(collective.all_gather(guide))
+
+
+def joined_by_first(guide: Guide, collective: Collective) -> tuple[Guide | None, Guide]:
+    """The whole guide, for the first process alone; and this one's shard.
+
+    The shared site moves to the first, where it is in a fit that resumes from the whole guide.
+    """
     if collective.size == 1:
-        return guide
-    return _as_one(collective.all_gather(guide))
+        return guide, guide
+    shards = collective.all_to_all([guide, *[None] * (collective.size - 1)])
+    if collective.rank:
+        return None, _without_shared_site(guide)
+    whole = _as_one([shard for shard in shards if shard is not None])
+    return whole, replace(whole, settled=guide.settled, recent=guide.recent)
+
+
+def pooled_shares(chunks: list[EncodedLog], team: Collective) -> EncodedLog:
+    """This member's share of some chunks taken as one, so that the pages stay in their order."""
+    if team.size == 1 or len(chunks) == 1:
+        return concatenate(chunks)
+    pages, before, parts = team.total(sum(map(len, chunks))), 0, []
+    for rows in chunks:
+        holder = (before + team.own(len(rows)).start + np.arange(len(rows))) * team.size // pages
+        parts += team.all_to_all([rows.take(np.flatnonzero(holder == i)) for i in range(team.size)])
+        before += team.total(len(rows))
+    return concatenate(parts)
+
+
+def _exchanged(guide: Guide, rows: EncodedLog, team: Collective) -> tuple[Guide, EncodedLog]:
+    """This process's queries, with their pairs and pages from whichever processes had them."""
+    last = [rows.keys[-1:], guide.settled.keys[-1:], guide.recent.keys[-1:]]
+    queries = int(queries_of(team.joined(np.concatenate(last))).max()) + 1
+    owners = _balanced(team.all_reduce(_loads(rows, queries)), team.size)
+    settled, recent = (
+        join(team.all_to_all([_pairs_of(pairs, owners, i) for i in range(team.size)]))
+        for pairs in (guide.settled, guide.recent)
+    )
+    # Every part keeps its sender's levels, so all processes come to have the same shared weights.
+    rows = concatenate(team.all_to_all([_pages_of(rows, owners, i) for i in range(team.size)]))
+    return replace(guide, settled=settled, recent=recent), rows
 
 
 def _as_one(parts: list[Guide]) -> Guide:
@@ -91,17 +133,15 @@ def _as_one(parts: list[Guide]) -> Guide:
 def update_sharded(
     guide: Guide, model: Program, rows: EncodedLog, options: FitOptions, discount: float
 ) -> Updated:
-    """`update`: of this process's pages if it has a team, and otherwise shared among threads."""
-    if (
-        options.collective.size > 1
-        or options.device.type != "cpu"
-        or guide.components
-        or not model.of_pages
-    ):
-        return update(guide, model, own_pages(rows, options.collective), options, discount)
+    """`update`: by a team of processes that each have some of the pages, or else by threads."""
+    if options.collective.size > 1:
+        guide, rows = _exchanged(guide, rows, options.collective)
+        return update(guide, model, rows, options, discount)
+    if options.device.type != "cpu" or guide.components or not model.of_pages:
+        return update(guide, model, rows, options, discount)
 
     size = _threads_for(guide, rows)
-    owners = _balanced(rows, size) if size > 1 else None
+    owners = _balanced(_loads(rows), size) if size > 1 else None
 
     def job(collective: Collective) -> Updated:
         mine = replace(
@@ -112,7 +152,7 @@ def update_sharded(
         return update(
             own_part(guide, collective, owners),
             model,
-            own_pages(rows, collective, owners),
+            rows if owners is None else _pages_of(rows, owners, collective.rank),
             mine,
             discount,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
+from bayesclick.data.readers.source import chunks
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.memory.memory import Memory
 from bayesclick.inference.memory.searches import Searches
 from bayesclick.inference.program.base import Program
+from bayesclick.team import ALONE, Team
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,13 @@ class FitState:
     def start(cls, model: Program) -> "FitState":
         return cls(model, Encoder(), Guide.prior(model.predictors()))
 
-    def chunks(self, source: Any) -> Iterator[ClickLog]:
-        """What the user has given, as logs that are read as the earlier ones were."""
-        return self.memory.reading.chunks(source, self.model.chunks, self.sample)
+    def chunks(self, source: Any, team: Team = ALONE) -> Iterator[ClickLog]:
+        """What the user has given, as logs that are read as the earlier ones were.
+
+        A member of a `team` may get only its share of a chunk.
+        """
+        read = self.model.chunks if team.size == 1 else partial(chunks, team=team)
+        return self.memory.reading.chunks(source, read, self.sample)
 
     def people(self, log: ClickLog) -> np.ndarray:
         """[page]: the pages of `log` that a fit would keep, as neither bots' nor heavy repeats."""

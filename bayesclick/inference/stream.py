@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from bayesclick.data.encoded import DAY, EncodedLog, concatenate
+from bayesclick.data.encoder import Encoder
 from bayesclick.data.log import ClickLog
 from bayesclick.data.overview import without_lone_clicks
 from bayesclick.data.parsing.queries import FOLDED
@@ -15,8 +16,9 @@ from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.memory.likeness import Likeness
 from bayesclick.inference.options import FitOptions
-from bayesclick.inference.sharding import update_sharded
+from bayesclick.inference.sharding import pooled_shares, update_sharded
 from bayesclick.inference.state import FitState
+from bayesclick.team import ALONE, Team
 
 SAMPLE_RESULTS = 10_000
 _REPLAY_RESULTS = 100_000
@@ -30,27 +32,28 @@ def admitted(
     """The state with a chunk's ids, report and memory; and the chunk's new pages, if it has any.
 
     The pages are not yet fitted. `likeness` refuses them if they are unlike the earlier logs.
+    If `log` is a share of a chunk, so are the pages, and every member gets the same state.
     """
     if (model := fit.model.for_log(log)) is not fit.model:
         fit = replace(fit, model=model, guide=Guide.prior(model.predictors()))
-    encoder, rows = fit.model.encode(fit.encoder, log)
+    team, (encoder, rows) = log.team, _encoded(fit, log)
     if "click" not in rows.columns:
         raise DataError(fit.model.no_outcome)
-    encoder.refuse_other_units(rows)
+    encoder.refuse_other_units(rows, team)
     seen, new = fit.memory.seen.admit(log, rows, force)
     if fit.model.of_pages:
         new = without_lone_clicks(new, fit.sample)
-    respelled = Counter({FOLDED: encoder.respelled(new, rows)})
-    fit = replace(fit, report=dict(Counter(fit.report) + Counter(new.report) + respelled))
-    if not len(new):
+    report = team.counted(Counter(new.report) + Counter({FOLDED: encoder.respelled(new, rows)}))
+    fit = replace(fit, report=dict(Counter(fit.report) + report))
+    if not team.total(len(new)):
         return fit, None
-    if (new := new.at_whole_ranks()) is not log:
-        encoder, rows = fit.model.encode(fit.encoder, new)
+    if team.total((new := new.at_whole_ranks()) is not log):
+        encoder, rows = _encoded(fit, new)
     memory = replace(fit.memory, seen=seen, searches=fit.searches)
     if fit.model.screens_users:
         memory, verdict = memory.screened(new)
-        fit = replace(fit, report=dict(Counter(fit.report) + Counter(verdict.report)))
-        if not len(kept := np.flatnonzero(verdict.kept)):
+        fit = replace(fit, report=dict(Counter(fit.report) + team.counted(verdict.report)))
+        if not team.total(len(kept := np.flatnonzero(verdict.kept))):
             return replace(fit, encoder=encoder, memory=memory), None
         if len(kept) < len(new):
             new, rows = new.take(kept), rows.take(kept)
@@ -59,9 +62,19 @@ def admitted(
         memory = replace(memory, survey=survey)
     memory = memory.adding(new, rows)
     if likeness is not None:
-        level = likeness.take(rows, encoder, force)
+        level = likeness.take(rows, encoder, force, team)
         memory = replace(memory, rates=replace(memory.rates, level=level))
     return replace(fit, encoder=encoder, memory=memory), rows
+
+
+def _encoded(fit: FitState, log: ClickLog) -> tuple[Encoder, EncodedLog]:
+    """The grown encoder and the rows, with blanks for any column that only other shares have."""
+    encoder, rows = fit.model.encode(fit.encoder, log)
+    for kinds in log.team.all_gather({name: x.dtype for name, x in rows.columns.items()}):
+        for name in kinds.keys() - rows.columns.keys():
+            blank = np.nan if kinds[name].kind == "f" else 0
+            rows = rows.adding(**{name: np.full(rows.starts[-1], blank, kinds[name])})
+    return encoder, rows
 
 
 def learn(
@@ -78,17 +91,20 @@ def learn(
     """
     count = yielded = 0
     pooled: list[EncodedLog] = []
-    for log in logs:
-        fit, rows = admit(fit, log)
+    team, logs = options.collective, iter(logs)
+    while True:
+        with team.refusing_together():
+            if (log := next(logs, None)) is None:
+                break
+            fit, rows = admit(fit, log)
         count += 1
         if rows is not None:
             if pooled and set(rows.columns) != set(pooled[0].columns):
-                fit, pooled, discount = _updated(fit, pooled, options, discount, valid), [], 1.0
+                fit, discount = _updated(fit, pooled, options, discount, valid), 1.0
             pooled.append(rows)
         del log, rows
-        if sum(chunk.starts[-1] for chunk in pooled) >= _POOLED_RESULTS:
-            pa.default_memory_pool().release_unused()  # or the reader's buffers add to the peak
-            fit, pooled, discount = _updated(fit, pooled, options, discount, valid), [], 1.0
+        if team.total(sum(chunk.starts[-1] for chunk in pooled)) >= _POOLED_RESULTS:
+            fit, discount = _updated(fit, pooled, options, discount, valid), 1.0
             yield fit, (yielded := count)
     if count > yielded:
         yield _updated(fit, pooled, options, discount, valid) if pooled else fit, count
@@ -101,31 +117,37 @@ def _updated(
     discount: float,
     valid: ClickLog | None,
 ) -> FitState:
+    """The state after the pages of `chunks`, which is emptied so that they are held only once."""
     if valid is not None:
         options = replace(options, valid=fit.model.encode(fit.encoder, valid)[1])
-    rows = concatenate(chunks)
+    team, rows = options.collective, pooled_shares(chunks, options.collective)
+    chunks.clear()
+    pa.default_memory_pool().release_unused()  # or the reader's buffers add to the peak
     rng = np.random.default_rng([*options.seed, fit.pages])
     report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
     replay_buffer, learning = _replay_buffer(fit, rows, options, discount), rows
     if replay_buffer is not None and fit.replay_buffer is not None:
-        guide, learning, converged = Guide.prior(fit.model.predictors()), replay_buffer, True
+        guide, converged = Guide.prior(fit.model.predictors()), True
+        learning = replay_buffer.take(np.arange(0)) if team.rank else replay_buffer
         report.subtract(fit.model.usable(fit.replay_buffer)[1])
     single_pass = options.passes == 1 and not fit.guide.components
-    for i, batch in enumerate(_minibatches(rows, fit.pages, rng) if single_pass else [learning]):
+    for i, batch in enumerate(
+        _minibatches(rows, fit.pages, rng, team) if single_pass else [learning]
+    ):
         seeded = replace(options, seed=(*options.seed, fit.pages, i))
         result = update_sharded(guide, fit.model, batch, seeded, discount)
         _refuse_unless_finite(fit, result.guide, result.elbo)
         guide, discount, converged = result.guide, 1.0, converged and result.converged
-        elbo += [float(value / batch.starts[-1]) for value in result.elbo]
-        for left_out in options.collective.all_gather(result.left_out):
-            report.update(left_out)
+        results = team.total(batch.starts[-1])
+        elbo += [float(value / results) for value in result.elbo]
+        report.update(team.counted(result.left_out))
     return replace(
         fit,
         guide=guide,
-        sample=resampled(fit, rows, rng),
+        sample=resampled(fit, rows, rng, team),
         replay_buffer=replay_buffer,
-        pages=fit.pages + len(rows),
-        impressions=fit.impressions + int(rows.starts[-1]),
+        pages=fit.pages + team.total(len(rows)),
+        impressions=fit.impressions + team.total(rows.starts[-1]),
         report=dict(+report),
         elbo=tuple(elbo),
         converged=bool(converged),
@@ -150,35 +172,48 @@ def _replay_buffer(
     plain = fit.model.of_pages and not fit.guide.components
     if not plain or discount < 1 or options.passes == 1:
         return None
-    if fit.impressions + rows.starts[-1] > _REPLAY_RESULTS:
+    if fit.impressions + options.collective.total(rows.starts[-1]) > _REPLAY_RESULTS:
         return None
+    rows = concatenate(options.collective.all_gather(rows))
     if not fit.pages:  # a copy, since the user's arrays may change
         return EncodedLog.from_global_codes(rows.global_codes())
     alike = fit.replay_buffer is not None and set(fit.replay_buffer.columns) == set(rows.columns)
     return concatenate([fit.replay_buffer, rows]) if fit.replay_buffer and alike else None
 
 
-def _minibatches(rows: EncodedLog, seen: int, rng: np.random.Generator) -> Iterator[EncodedLog]:
+def _minibatches(
+    rows: EncodedLog, seen: int, rng: np.random.Generator, team: Team
+) -> Iterator[EncodedLog]:
     """The pages, shuffled, in batches so small beside the pages seen that one step fits each."""
-    order, start = rng.permutation(len(rows)), 0
-    while start < len(rows):
+    order, own, start = rng.permutation(team.total(len(rows))), team.own(len(rows)), 0
+    while start < len(order):
         size = max(_FIRST_MINIBATCH, int((seen + start) * (_MINIBATCH_GROWTH - 1)))
-        yield rows.take(np.sort(order[start : start + size]))
+        yield rows.take(_among(np.sort(order[start : start + size]), own))
         start += size
 
 
-def resampled(fit: FitState, rows: EncodedLog, rng: np.random.Generator) -> EncodedLog:
+def resampled(
+    fit: FitState, rows: EncodedLog, rng: np.random.Generator, team: Team = ALONE
+) -> EncodedLog:
     """A sample of the old and new pages in proportion, which keeps the page that goes deepest."""
-    total = fit.impressions + rows.starts[-1]
+    total = fit.impressions + team.total(rows.starts[-1])
     parts = []
-    for pool, pages in ((fit.sample, fit.pages), (rows, len(rows))):
+    for pool, pages, holders in (
+        (fit.sample, fit.pages, ALONE),
+        (rows, team.total(len(rows)), team),
+    ):
         if pool is not None:
-            size = min(len(pool), int(np.ceil(pages * SAMPLE_RESULTS / total)))
-            deepest = np.searchsorted(pool.starts, pool.columns["rank"].argmax(), "right") - 1
-            chosen = np.union1d(rng.choice(len(pool), size, replace=False), deepest)
-            parts.append(
-                EncodedLog.from_global_codes(
-                    pool.take(chosen).without("satisfied", DAY).global_codes()
-                )
-            )
+            held, ranks = holders.total(len(pool)), pool.columns["rank"]
+            size = min(held, int(np.ceil(pages * SAMPLE_RESULTS / total)))
+            chosen = _among(np.sort(rng.choice(held, size, replace=False)), holders.own(len(pool)))
+            if np.argmax(holders.all_gather(ranks.max(initial=0))) == holders.rank:
+                deepest = np.searchsorted(pool.starts, ranks.argmax(), "right") - 1
+                chosen = np.union1d(chosen, deepest)
+            codes = pool.take(chosen).without("satisfied", DAY).global_codes()
+            parts += holders.all_gather(EncodedLog.from_global_codes(codes))
     return concatenate(parts)
+
+
+def _among(pages: np.ndarray, own: slice) -> np.ndarray:
+    """Those of a chunk's pages that lie in a member's share, as places in that share."""
+    return pages[(own.start <= pages) & (pages < own.stop)] - own.start

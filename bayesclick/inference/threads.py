@@ -5,7 +5,7 @@ times slower than one thread when another program wants a core.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import reduce
 from operator import add
@@ -44,10 +44,10 @@ class ThreadCollective(Collective):
         # A copy, since its owner may change it while the others are still adding.
         return reduce(add, self.all_gather(np.array(values, float)))
 
-    def all_gather(self, value: T) -> list[T]:
-        self._table.values[self.rank] = value
+    def all_to_all(self, values: Sequence[T]) -> list[T]:
+        self._table.values[self.rank] = values
         self._table.barrier.wait()
-        return self._table.seen
+        return [each[self.rank] for each in self._table.seen]
 
 
 def cores() -> int:

@@ -1,5 +1,6 @@
 """Running a fit for a user: checked options, a progress bar, and checkpoints."""
 
+import os
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -23,7 +24,7 @@ from bayesclick.inference.memory.same_job import fingerprint, in_step
 from bayesclick.inference.options import MOST_PASSES, FitOptions, RunOptions
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.inputs import whole
-from bayesclick.inference.sharding import joined, own_part
+from bayesclick.inference.sharding import joined, joined_by_first, own_part
 from bayesclick.inference.state import FitState
 from bayesclick.inference.stream import admitted, learn, resampled
 
@@ -46,14 +47,15 @@ def train(
     if run.distributed and (fit.guide.components or not fit.model.of_pages):
         raise DataError("distributed=True is for click models without factors or a backbone.")
     collective = ProcessCollective() if run.distributed else Collective()
-    start, logs, valid = fit, fit.chunks(source), _validation_log(fit, valid)
+    start, logs, valid = fit, fit.chunks(source, collective), _validation_log(fit, valid)
     done, checkpoint = 0, None
     if run.checkpoint is not None or collective.size > 1:
         job = _job(fit, run, discount, valid)
         logs = in_step(logs, job, collective) if collective.size > 1 else logs
     if run.checkpoint is not None:
         checkpoint = Checkpoint(Path(run.checkpoint), job, logs)
-        fit, done = checkpoint.resume(fit)
+        with collective.refusing_together():
+            fit, done = checkpoint.resume(fit)
         logs, discount = checkpoint.logs, 1.0 if fit.pages > start.pages else discount
 
     likeness = Likeness(start.guide, start.encoder, start.memory.rates) if start.pages else None
@@ -63,7 +65,7 @@ def train(
         fit_options = FitOptions(
             (run.seed,),
             run.passes or MOST_PASSES,
-            device=torch.device(run.device),
+            device=_device(run),
             collective=collective,
             callback=bar.update,
         )
@@ -71,11 +73,11 @@ def train(
             fit = grown
             bar.set_postfix_str(f"{fit.pages:,} pages", refresh=False)
             if checkpoint is not None:
-                # Dividing the joined guide again leaves each process as a resumed one would be.
-                merged = replace(fit, guide=joined(fit.guide, collective))
-                fit = replace(fit, guide=own_part(merged.guide, collective))
-                if collective.rank == 0:
-                    checkpoint.write(merged, done + count)
+                all_shards, shard = joined_by_first(fit.guide, collective)
+                if all_shards is not None:
+                    checkpoint.write(replace(fit, guide=all_shards), done + count)
+                fit = replace(fit, guide=shard)
+                del all_shards
     if not done + count:
         raise DataError("The log is empty: no chunk came. Was the iterator already used up?")
     fit = replace(fit, guide=joined(fit.guide, collective))
@@ -84,6 +86,16 @@ def train(
     if start.converged and not fit.converged and run.passes is None:
         warnings.warn("This posterior did not meet the test of convergence.", stacklevel=3)
     return fit
+
+
+def _device(run: RunOptions) -> torch.device:
+    """Unless one is named, each process on a machine takes the next of its GPUs."""
+    device = torch.device(run.device)
+    if run.distributed and device.type == "cuda" and device.index is None:
+        return torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+        )
+    return device
 
 
 def _validation_log(fit: FitState, valid: Any) -> ClickLog | None:

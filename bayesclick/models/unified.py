@@ -132,10 +132,10 @@ class Unified(FeatureModel):
     def for_log(self, log: ClickLog) -> Self:
         if self.found is not None:
             return super().for_log(log)
-        pairs = np.bincount(docs_of(Encoder().encode(log)[1].keys))
+        pairs = np.bincount(docs_of(np.unique(log.team.joined(Encoder().encode(log)[1].keys))))
         found = {
             "lone results": log.lone_results,
-            "sessions": any(values.any() for values in session_history(log).values()),
+            "sessions": log.team.total(any(x.any() for x in session_history(log).values())),
             "shared documents": pairs[pairs > 1].sum() >= _SHARED_PAIRS * pairs.sum(),
         }
         return replace(self, found=tuple(name for name, there in found.items() if there))

@@ -23,7 +23,7 @@ def days(monkeypatch):
     return [log[start : start + 18_000] for start in range(0, len(log), 18_000)]
 
 
-def two_processes(*arguments):
+def two_processes(*arguments, awaited=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
@@ -36,10 +36,13 @@ def two_processes(*arguments):
         for rank in "01"
     ]
     try:
-        return [(worker.communicate(timeout=240)[1], worker.returncode) for worker in workers]
+        return [
+            (worker.communicate(timeout=240)[1], worker.returncode) for worker in workers[:awaited]
+        ]
     finally:
         for worker in workers:
             worker.kill()
+            worker.communicate()
 
 
 def test_two_processes_match_one_and_resume_after_a_kill(days, tmp_path):
@@ -66,6 +69,12 @@ def test_two_processes_match_one_and_resume_after_a_kill(days, tmp_path):
         shared["pbm"].update(train[0].query("query == 0").eval("page = -1 - page")).predict(test)
     )
     np.testing.assert_allclose(shared["lopsided"].predict(test), expected, atol=0.005)
+
+
+def test_a_process_that_hangs_stops_the_other(days, tmp_path):
+    days[0].to_parquet(tmp_path / "0.parquet")
+    [(message, status)] = two_processes(tmp_path, "hang", awaited=1)
+    assert status and "has not answered for 2 seconds" in message
 
 
 def test_a_resumed_fit_is_the_uninterrupted_one(days, tmp_path):

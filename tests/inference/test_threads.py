@@ -80,8 +80,8 @@ def test_a_query_with_half_the_pages_gets_a_thread_to_itself():
     log = known("PBM", 2000, queries=300)[0]
     log = log.assign(query=log["query"].where(log["page"] % 2 == 0, 7))
     rows = bc.PBM().encode(Encoder(), bc.ClickLog(log))[1]
-    owners = sharding._balanced(rows, 2)
-    sizes = in_threads(lambda collective: len(sharding.own_pages(rows, collective, owners)), 2)
+    owners = sharding._balanced(sharding._loads(rows), 2)
+    sizes = [len(sharding._pages_of(rows, owners, member)) for member in range(2)]
     assert sum(sizes) == 2000 and max(sizes) < 1030
 
 

@@ -1,7 +1,6 @@
 """From batches of rows to one log, or to chunks of whole pages."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -34,7 +33,7 @@ def chunked(batches: Batches, rows: int) -> Iterator[ClickLog]:
     if held is not None:
         yield _in_memory(batches, held)
         return
-    found = survey(batches, batches.read)
+    found = survey(batches, lambda only: ([table] for table in batches.read(only)))
     count = math.ceil(found.rows / rows)
     tables = _unchanged(batches, found)
     if found.scattered:
@@ -69,10 +68,10 @@ def _in_memory(batches: Batches, tables: list[pa.Table]) -> ClickLog:
     if not tables:
         raise batches.reading.empty()
     plain = batches.whole_pages or len(batches.reading.files) == 1
-    return _to_log(batches, tables, None if plain else survey(batches, lambda _: tables))
+    return to_log(batches, tables, None if plain else survey(batches, lambda _: [tables]))
 
 
-def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> ClickLog:
+def to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> ClickLog:
     """Empties `tables`, so that they are freed before the log is used."""
     table = batches.concat(tables)
     tables.clear()
@@ -102,7 +101,7 @@ def _to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> C
 def _in_sequence(
     batches: Batches, tables: Iterator[pa.Table], found: Survey | None, rows: int
 ) -> Iterator[ClickLog]:
-    waiting: deque[pa.Table] = deque()
+    waiting: list[pa.Table] = []
     held = done = 0
     while True:
         # Reading past the cut shows where the page that lies across it ends.
@@ -113,8 +112,8 @@ def _in_sequence(
             if not done:
                 raise batches.reading.empty()
             return
-        size = held if held <= rows else _page_end(batches, list(waiting), found, rows)
-        log = _to_log(batches, _pop(waiting, size), found).placed(done)
+        size = held if held <= rows else _page_end(batches, waiting, found, rows)
+        log = to_log(batches, pop(waiting, size), found).placed(done)
         held, done = held - size, log.source_end
         yield log
         del log  # or it would stay in memory while the next chunk is read
@@ -122,21 +121,27 @@ def _in_sequence(
 
 def _page_end(batches: Batches, tables: list[pa.Table], found: Survey | None, rows: int) -> int:
     """The first place, at or after `rows`, where a page ends."""
-    ahead = deque(tables)
-    _pop(ahead, rows - 1)
-    window = batches.concat(_pop(ahead, MAX_PAGE_LENGTH + 2))
-    ends = changes(page_column(batches, window))
+    ahead = list(tables)
+    pop(ahead, rows - 1)
+    window = batches.concat(pop(ahead, MAX_PAGE_LENGTH + 2))
+    return rows + int(np.append(page_changes(batches, window, found), True).argmax())
+
+
+def page_changes(batches: Batches, table: pa.Table, found: Survey | None) -> np.ndarray:
+    """Whether each row, after the first, is of another page than the row before."""
+    changed = changes(page_column(batches, table))
     if found is not None and found.reused_ids:
-        ends |= np.diff(found.owners(window)) != 0
-    return rows + int(np.append(ends, True).argmax())
+        changed |= np.diff(found.owners(table)) != 0
+    return changed
 
 
-def _pop(waiting: deque[pa.Table], rows: int) -> list[pa.Table]:
+def pop(waiting: list[pa.Table], rows: int) -> list[pa.Table]:
+    """Take so many rows from the start of `waiting`."""
     taken = []
     while rows and waiting:
-        table = waiting.popleft()
+        table = waiting.pop(0)
         if len(table) > rows:
-            waiting.appendleft(table.slice(rows))
+            waiting.insert(0, table.slice(rows))
             table = table.slice(0, rows)
         taken.append(table)
         rows -= len(table)
@@ -160,4 +165,4 @@ def _by_hash(
             pieces = spill.read(bucket)
             positions = np.concatenate([piece[_POSITION].to_numpy() for piece in pieces])
             pieces = [piece.drop_columns(_POSITION) for piece in pieces]
-            yield _to_log(batches, pieces, found).placed(positions)
+            yield to_log(batches, pieces, found).placed(positions)

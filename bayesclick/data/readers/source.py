@@ -13,10 +13,12 @@ import pyarrow as pa
 
 from bayesclick.data.columns import arrow_batches, in_memory, is_table
 from bayesclick.data.log import ClickLog
-from bayesclick.data.readers.chunking import chunked, whole
+from bayesclick.data.readers.chunking import whole
 from bayesclick.data.readers.formats import open_batches
+from bayesclick.data.readers.tables.shares import shared
 from bayesclick.data.repeats import without_repeats
 from bayesclick.errors import DataError
+from bayesclick.team import ALONE, Team
 
 CHUNK_ROWS = 5_000_000
 _NOT_SOURCES = (bytes, dict, np.ndarray, pd.Series)
@@ -36,11 +38,11 @@ class Scan:
         """The whole log, in memory."""
         return without_repeats(whole(open_batches(self.path, self.format, self.options)))
 
-    def chunks(self, rows: int = CHUNK_ROWS) -> Iterator[ClickLog]:
+    def chunks(self, rows: int = CHUNK_ROWS, team: Team = ALONE) -> Iterator[ClickLog]:
         """Logs of whole pages and about `rows` rows each; the same ones for the same files."""
         if rows < 1:
             raise DataError(f"A chunk needs one row or more, not {rows}.")
-        return chunked(open_batches(self.path, self.format, self.options), rows)
+        return shared(open_batches(self.path, self.format, self.options), rows, team)
 
     def __iter__(self) -> Iterator[ClickLog]:
         return self.chunks()
@@ -127,12 +129,15 @@ def _streamed(stream: pa.RecordBatchReader) -> Iterator[Scan | pa.Table]:
         yield Scan(path, None, {})
 
 
-def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[ClickLog]:
+def chunks(
+    source: Any, rows: int = CHUNK_ROWS, team: Team = ALONE, **options: Any
+) -> Iterator[ClickLog]:
     """The logs in `source`, one at a time.
 
     A log or a table is one chunk, and a path or a scan is streamed in chunks of about `rows` rows.
     An iterable of any of those is read once, as its chunks are asked for. Each chunk's
-    `source_rows` count through the whole of `source`.
+    `source_rows` count through the whole of `source`. A member of a `team` gets only its share of
+    each chunk of Parquet files, and such a log has that `team`.
     """
     last = None
 
@@ -140,7 +145,7 @@ def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[Clic
         nonlocal options, last
         if isinstance(part, Scan):
             merged = {**part.options, **options}
-            yield from Scan(part.path, merged.pop("format", part.format), merged).chunks(rows)
+            yield from Scan(part.path, merged.pop("format", part.format), merged).chunks(rows, team)
         elif isinstance(part, ClickLog):
             yield part.placed(0)
         else:
@@ -157,11 +162,11 @@ def chunks(source: Any, rows: int = CHUNK_ROWS, **options: Any) -> Iterator[Clic
 
 def in_sequence(groups: Iterable[Iterable[ClickLog]]) -> Iterator[ClickLog]:
     """The chunks of several inputs, with `source_rows` that count through them all."""
-    end = 0
+    end, empty = 0, True
     for logs in groups:
         first = end
         for log in logs:
-            end = max(end, first + log.source_end)
+            end, empty = max(end, first + log.source_end), False
             yield log.shifted(first)
-    if not end:
+    if empty:
         raise DataError("The log is empty: its iterator gave no rows. It may be used up already.")

@@ -5,9 +5,11 @@ and where ranks count from. A *run* is a stretch of consecutive rows with one pa
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import duckdb
 import numpy as np
@@ -15,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayesclick.data.arrays import ranges
+from bayesclick.data.arrays import has_repeats, ranges
 from bayesclick.data.columns import decoded, is_text, to_arrow
 from bayesclick.data.ids import as_values, comparable, encode, runs
 from bayesclick.data.numbers import ranks
@@ -26,6 +28,9 @@ from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, origins
 from bayesclick.data.readers.database import Connection
 from bayesclick.data.readers.spill import Spill
 from bayesclick.errors import DataError
+from bayesclick.team import ALONE, Team
+
+T = TypeVar("T")
 
 _BUCKETS = 256
 _RUNS_BUFFERED = 1_000_000
@@ -34,7 +39,9 @@ _COLLIDING_SHARE = 0.25
 _CHANCE_OF_NO_TOP = 1e-3  # below this, a file with no rank 0 is not from a log that counts from 0
 _REUSED = "page ids used again in another file, kept apart as file:id"
 
-Passes = Callable[[Sequence[str]], Iterable[pa.Table]]  # a pass with the columns of some roles
+# A pass with the columns of some roles: this member's batches, in rounds. The log is the rounds in
+# order, and a round is its members' batches in order of rank.
+Passes = Callable[[Sequence[str]], Iterable[Iterable[pa.Table]]]
 
 
 @dataclass
@@ -107,58 +114,93 @@ def hashes(connection: Connection, ids: pa.Array) -> np.ndarray:
     return pd.util.hash_array(np.asarray(keys))
 
 
-def survey(batches: Batches, passes: Passes) -> Survey:
+class _Batch(NamedTuple):
+    """What the survey needs of a batch of rows.
+
+    Attributes
+    ----------
+    runs
+        [3, run]: the hash of its id, its file, and its ranks as bits.
+    head_tops, head_end
+        The `top_counts` of the first run, and the origin of its last row.
+    """
+
+    rows: int
+    file: int
+    tops: np.ndarray
+    runs: np.ndarray = np.zeros((3, 0), np.uint64)
+    first_rank: int = 0
+    last_rank: int = 0
+    head_tops: np.ndarray = np.zeros(2, np.int64)
+    head_end: int = 0
+    scattered: bool = False
+
+
+def _summary(batches: Batches, connection: Connection, found: Survey, table: pa.Table) -> _Batch:
+    page, rank = page_column(batches, table), _rank_column(batches, table)
+    file, one_file = table[ORIGIN][0].as_py() >> FILE_SHIFT, len(batches.reading.files) == 1
+    size = len(table), file, top_counts(rank)
+    if batches.roles.page == LONE_ROW or (found.scattered and one_file):
+        return _Batch(*size)
+    starts = runs(page)
+    kept = np.empty((3, len(starts) - 1), np.uint64)
+    kept[0], kept[1] = hashes(connection, page.take(starts[:-1])), file
+    bits = np.left_shift(1, rank, dtype=np.int64).view(np.uint64)
+    kept[2] = np.bitwise_or.reduceat(bits, starts[:-1])
+    head = top_counts(rank[: starts[1]]), table[ORIGIN][starts[1] - 1].as_py()
+    return _Batch(*size, kept, rank[0], rank[-1], *head, one_file and has_repeats(kept[0]))
+
+
+def _each(
+    function: Callable[[pa.Table], T], rounds: Iterable[Iterable[pa.Table]], team: Team
+) -> Iterator[T]:
+    """What `function` makes of every member's batches, in the log's order."""
+    for tables in rounds:
+        for results in team.all_gather(list(map(function, tables))):
+            yield from results
+
+
+def survey(batches: Batches, passes: Passes, team: Team = ALONE) -> Survey:
     """Survey batches, each of which lies in one file, in memory that does not grow with them.
 
     It takes one pass, and a second if files share page ids.
     """
     files = len(batches.reading.files)
     found = Survey(np.arange(files), np.zeros(files, np.int64), np.arange(files))
-    tops, sharing = np.zeros((files, 2), np.int64), _Sharing(files)
+    tops, sharing = np.zeros((files, 2), np.int64), _Sharing(files, team)
     with closing(Spill()) as spill, duckdb.connect(config={"threads": 1}) as connection:
         buffered: list[np.ndarray] = []
-        last, last_file, last_rank, waiting = None, -1, 0, 0
-        for table in passes(("page", "rank")):
-            found.rows += len(table)
-            page, rank = page_column(batches, table), _rank_column(batches, table)
-            file = table[ORIGIN][0].as_py() >> FILE_SHIFT
-            tops[file] += top_counts(rank)
-            if batches.roles.page == LONE_ROW or (found.scattered and files == 1):
+        last, before, waiting = None, _Batch(0, -1, tops[0]), 0
+        summary = partial(_summary, batches, connection, found)
+        for batch in _each(summary, passes(("page", "rank")), team):
+            file, kept = batch.file, batch.runs
+            found.rows += batch.rows
+            tops[file] += batch.tops
+            found.scattered |= batch.scattered
+            if not kept.size:
                 continue
-            origin, starts = origins(table), runs(page)
-            # A run of rows with one id is kept as its id's hash, its file, and its ranks as bits.
-            batch = np.empty((3, len(starts) - 1), np.uint64)
-            batch[0] = hashes(connection, page.take(starts[:-1]))
-            batch[1] = file
-            batch[2] = np.bitwise_or.reduceat(np.uint64(1) << rank.astype(np.uint64), starts[:-1])
             if last is not None:  # the previous batch's last run may go on in this one
-                if last[0] == batch[0, 0] and (file == last_file or rank[0] == last_rank + 1):
-                    batch[1, 0] = last[1]
-                    batch[2, 0] |= last[2]
+                follows = file == before.file or batch.first_rank == before.last_rank + 1
+                if last[0] == kept[0, 0] and follows:
+                    kept[1, 0] = last[1]
+                    kept[2, 0] |= last[2]
                     if last[1] != file:
-                        tops[[file, int(last[1])]] += np.outer(
-                            [-1, 1], top_counts(rank[: starts[1]])
-                        )
-                        found.head_owner[file], found.head_end[file] = (
-                            last[1],
-                            origin[starts[1] - 1],
-                        )
+                        tops[[file, int(last[1])]] += np.outer([-1, 1], batch.head_tops)
+                        found.head_owner[file], found.head_end[file] = last[1], batch.head_end
                 else:
-                    buffered.append(last[:, None])
-            last, last_file, last_rank = batch[:, -1].copy(), file, rank[-1]
-            buffered.append(batch[:, :-1])
-            if files == 1:
-                ordered = np.sort(batch[0])
-                found.scattered = bool((ordered[1:] == ordered[:-1]).any())
-            waiting += batch.shape[1]
+                    buffered.append(sharing.own(last[:, None]))
+            last, before = kept[:, -1].copy(), batch
+            buffered.append(sharing.own(kept[:, :-1]))
+            waiting += buffered[-1].shape[1]
             if waiting > _RUNS_BUFFERED:
                 _flush(buffered, spill, _BUCKETS)
                 waiting = 0
         if last is not None and not found.scattered:
-            buffered.append(last[:, None])
+            buffered.append(sharing.own(last[:, None]))
             _flush(buffered, spill, _BUCKETS if spill.buckets() else 1)
             for bucket in spill.buckets():
                 sharing.add(pa.concat_tables(spill.read(bucket)))
+        sharing.join()
         found.scattered |= sharing.within_a_file
         if sharing.colliding:
             _judge_collisions(batches, passes, connection, found, sharing)
@@ -170,21 +212,39 @@ def survey(batches: Batches, passes: Passes) -> Survey:
 
 
 class _Sharing:
-    """The page ids that lie in several files, counted a bucket of runs at a time."""
+    """The page ids that lie in several files, counted a bucket of runs at a time.
 
-    def __init__(self, files: int) -> None:
-        self.shared = 0
+    Each member of a team counts some of the ids.
+    """
+
+    def __init__(self, files: int, team: Team) -> None:
+        self.team, self.shared = team, 0
         self.colliding = 0  # those that have one rank in two files
         self.within_a_file = False  # whether an id has two runs in one file
         self.pages = np.zeros(files, np.int64)  # in each file
         self.sample: list[np.ndarray] = []  # some of the colliding ids of each file
-        self._wanted = np.full(files, overlaps.sample_size(files))
+        self._wanted = np.full(files, -(-overlaps.sample_size(files) // team.size))
+
+    def own(self, runs: np.ndarray) -> np.ndarray:
+        """The runs whose ids this member counts."""
+        if self.team.size == 1:
+            return runs
+        owners = (runs[0] >> np.uint64(32)).astype(np.uint32) % self.team.size
+        return runs.compress(owners == self.team.rank, axis=1)
+
+    def join(self) -> None:
+        """Add the other members' counts."""
+        team = self.team
+        self.shared, self.colliding = team.total(self.shared), team.total(self.colliding)
+        self.within_a_file = any(team.all_gather(self.within_a_file))
+        self.pages = np.sum(team.all_gather(self.pages), 0)
+        self.sample = [ids for sample in team.all_gather(self.sample) for ids in sample]
 
     def add(self, bucket: pa.Table) -> None:
         ids, files, bits = (each.to_numpy() for each in bucket.columns)
-        files, ordered = files.astype(np.int64), np.sort(ids)
+        files = files.astype(np.int64)
         self.pages += np.bincount(files, minlength=len(self.pages))
-        if (ordered[1:] != ordered[:-1]).all():
+        if not has_repeats(ids):
             return
         order = np.argsort(ids, kind="stable")
         ids, files, bits = ids[order], files[order], bits[order]
@@ -210,8 +270,9 @@ def _judge_collisions(
     """Find whether ids collide because files overlap, or because the ids start again."""
     roles, owner = batches.roles, found.id_owner
     if roles.rank and roles.click:  # without them, nothing shows that two rows are one result
-        sample, tables = pa.array(np.concatenate(sharing.sample)).unique(), []
-        for table in passes(overlaps.ROLES):
+        sample = pa.array(np.concatenate(sharing.sample)).unique()
+
+        def sampled(table: pa.Table) -> pa.Table:
             page = page_column(batches, table)
             starts = runs(page)
             ids = hashes(connection, page.take(starts[:-1]))
@@ -223,7 +284,9 @@ def _judge_collisions(
                 )
             keys = {"file": found.beginnings(table), "rank": _rank_column(batches, table)}
             keys["id"] = np.repeat(ids[chosen], np.diff(starts)[chosen])
-            tables.append(pa.table(keys | compared))
+            return pa.table(keys | compared)
+
+        tables = list(_each(sampled, passes(overlaps.ROLES), sharing.team))
         owner = overlaps.numberings(connection, tables, sharing.pages)
         found.overlapping = len(np.unique(owner)) < len(owner)
         found.scattered |= found.overlapping

@@ -10,10 +10,11 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from scipy.special import gammainc, gammaincc
 
-from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoded import EncodedLog, pair_totals
 from bayesclick.data.encoder import Encoder
 from bayesclick.errors import DataError
 from bayesclick.inference.guide.gaussian import Guide
+from bayesclick.team import Team
 
 _FACTOR = 3.0  # by which the click rate of known pairs may rise or fall
 _LOOSE_FACTOR = 10.0  # for rates that a new mix of queries can move
@@ -41,10 +42,10 @@ class Rates:
     clicks: float = 0.0
     satisfied: float = 0.0
 
-    def adding(self, rows: EncodedLog) -> "Rates":
+    def adding(self, rows: EncodedLog, team: Team) -> "Rates":
         if "satisfied" not in rows.columns:
             return self
-        clicks, satisfied = (float(rows.columns[name].sum()) for name in ("click", "satisfied"))
+        clicks, satisfied = (team.total(rows.columns[x].sum()) for x in ("click", "satisfied"))
         return replace(self, clicks=self.clicks + clicks, satisfied=self.satisfied + satisfied)
 
 
@@ -73,15 +74,16 @@ class Likeness:
         self.history = guide.settled.counts[:5].sum(1)
         self.had_queries = not _is_blank(encoder, np.arange(len(encoder.vocabularies["query"]))[:2])
 
-    def take(self, rows: EncodedLog, encoder: Encoder, force: bool) -> float:
+    def take(self, rows: EncodedLog, encoder: Encoder, force: bool, team: Team) -> float:
         """Raise if the rows are unlike the history, unless `force`. Returns the recent level."""
-        judged = len(rows) >= _LEAST_PAGES and not force
-        if judged and self.had_queries and _is_blank(encoder, rows.levels["query"][:2]):
+        judged = team.total(len(rows)) >= _LEAST_PAGES and not force
+        queries = np.unique(team.joined(rows.levels["query"][:2]))
+        if judged and self.had_queries and _is_blank(encoder, queries):
             _refuse("it has no queries")
         shown, clicks = self.history[:2]
         if not 0 < clicks < shown:  # the outcomes are not clicks, but positions
             return self.rates.level
-        chunk = self._tally(rows, clicks / shown)
+        chunk = self._tally(rows, clicks / shown, team)
         self.total += chunk
         total = _Tally(*self.total)
         for tally in () if force else (chunk, total):
@@ -92,18 +94,19 @@ class Likeness:
         )
         return float(np.clip(level, 1 / _LOOSE_FACTOR, _LOOSE_FACTOR))
 
-    def _tally(self, rows: EncodedLog, usual: float) -> _Tally:
-        shown, clicks, log_rank, squared, at_clicks = rows.pair_counts()[:5]
-        pairs = self.guide.pairs_near(rows.keys)
-        then_shown, then_clicks = pairs.counts[:2, np.searchsorted(pairs.keys, rows.keys)]
+    def _tally(self, rows: EncodedLog, usual: float, team: Team) -> _Tally:
+        keys, counts = pair_totals(rows.keys, rows.pair_counts()[:5], team)
+        shown, clicks, log_rank, squared, at_clicks = counts
+        pairs = self.guide.pairs_near(keys)
+        then_shown, then_clicks = pairs.counts[:2, np.searchsorted(pairs.keys, keys)]
         known, rate = then_shown > 0, (then_clicks + usual) / (then_shown + 1)
         of_page = np.add.reduceat(rows.columns["click"], rows.starts[:-1], dtype=float)
         marked = "satisfied" in rows.columns
         return _Tally(
-            len(rows) * (_PAGES_A_TOTAL if "count" in rows.columns else 1),
+            team.total(len(rows)) * (_PAGES_A_TOTAL if "count" in rows.columns else 1),
             shown.sum(),
             clicks.sum(),
-            clicks.sum() if "count" in rows.columns else float(of_page @ of_page),
+            clicks.sum() if "count" in rows.columns else team.total(int(of_page @ of_page)),
             clicks @ known,
             (shown * rate) @ known,
             (shown**2 * rate / (then_shown + 1)) @ known,
@@ -111,7 +114,7 @@ class Likeness:
             squared.sum(),
             at_clicks.sum(),
             clicks.sum() * marked,
-            rows.columns["satisfied"].sum() if marked else 0.0,
+            team.total(rows.columns["satisfied"].sum()) if marked else 0.0,
         )
 
     def _check(self, new: _Tally) -> None:

@@ -54,11 +54,11 @@ class Memory:
         """With the options, searches and rates of some pages that `seen` has admitted."""
         salt = self.salt or int(self.seen.inputs[0])
         searches = self.searches.adding(log, rows, salt)
-        reading, rates = self.reading.adding(log), self.rates.adding(rows)
+        reading, rates = self.reading.adding(log), self.rates.adding(rows, log.team)
         grown = replace(self, reading=reading, searches=searches, rates=rates, salt=salt)
         if log.lone_results:
             return grown
-        return replace(grown, page_counts=self.page_counts.adding(rows, searches.top))
+        return replace(grown, page_counts=self.page_counts.adding(rows, searches.top, log.team))
 
     def pack(self) -> tuple[dict[str, Any], Arrays]:
         """A description for JSON, and arrays."""

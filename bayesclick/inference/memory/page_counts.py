@@ -6,6 +6,7 @@ import numpy as np
 
 from bayesclick.data.arrays import padded, run_starts
 from bayesclick.data.encoded import EncodedLog, queries_of
+from bayesclick.team import Team
 
 
 class PageCounts(NamedTuple):
@@ -25,16 +26,18 @@ class PageCounts(NamedTuple):
     length: np.ndarray = np.zeros(0, np.int64)
     lead: np.ndarray = np.zeros(0, np.int64)
 
-    def adding(self, rows: EncodedLog, top: np.ndarray) -> "PageCounts":
+    def adding(self, rows: EncodedLog, top: np.ndarray, team: Team) -> "PageCounts":
         """With these pages. `top` is the highest rank at which each query's pages start."""
         results, pages, length, lead = (padded(x, len(top)).copy() for x in self)
         query = queries_of(rows.keys)[rows.column("pair", rows.starts[:-1])]
         lengths = np.diff(rows.starts)
-        results += np.bincount(query, lengths, len(top)).astype(np.int64)
+        results += sum(team.all_gather(np.bincount(query, lengths, len(top)).astype(np.int64)))
         first = rows.column("rank", rows.starts[:-1]) == top[query]
-        pages += np.bincount(query[first], minlength=len(top))
-        if first.any():
-            kinds, counts = np.unique(query[first] << 32 | lengths[first], return_counts=True)
+        kinds, counts = np.unique(query[first] << 32 | lengths[first], return_counts=True)
+        kinds, places = np.unique(team.joined(kinds), return_inverse=True)
+        counts = np.bincount(places, team.joined(counts)).astype(np.int64)
+        pages += np.bincount(kinds >> 32, counts, len(top)).astype(np.int64)
+        if len(kinds):
             order = np.lexsort((-kinds, -counts, kinds >> 32))
             order = order[run_starts(kinds[order] >> 32)]
             (query, common), votes = np.divmod(kinds[order], 1 << 32), counts[order]

@@ -168,6 +168,7 @@ def _from_zero(log: ClickLog, usual: EncodedLog | None) -> ClickLog:
     log = copy.copy(log)
     if usual is not None:
         then, now = usual.columns["rank"][usual.starts[1:] - 1], log.rank[log.starts[1:] - 1]
+        now = log.team.joined(now)
         common = np.bincount(then).argmax()
         mostly = min((then == common).mean(), (now == common).mean()) > 0.5
         if mostly or now.max() == then.max():

@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from bayesclick.data.ids import Ids, stable_hashes
 from bayesclick.data.log import ClickLog
-from bayesclick.errors import DataError
-from bayesclick.inference.collective import Collective
+from bayesclick.team import Team
 
 
 def fingerprint(log: ClickLog) -> int:
@@ -37,21 +36,16 @@ def _arrays(value: object) -> Iterator[np.ndarray]:
             yield pd.util.hash_pandas_object(column, index=False).to_numpy()
 
 
-def in_step(logs: Iterator[ClickLog], job: object, collective: Collective) -> Iterator[ClickLog]:
-    """The chunks, each once every process has shown that it has the same one.
+def in_step(logs: Iterator[ClickLog], job: object, team: Team) -> Iterator[ClickLog]:
+    """This member's share of each chunk, once every member has shown that it has the same job.
 
-    Ids are numbered as they arrive, so with different logs one code would stand for two ids.
+    A reader that gives shares has compared the members' files. Other chunks are compared here.
     """
-
-    def agree(value: object, what: str) -> None:
-        if any(other != value for other in collective.all_gather(value)):
-            raise DataError(
-                f"The processes were given different {what}. Give each the same posterior and "
-                "options, and the whole log in the same order: they divide it among themselves."
-            )
-
-    agree(job, "models, posteriors or options")
+    team.agree(job, "models, posteriors or options")
     for log in logs:
-        agree(fingerprint(log), "logs")
+        if log.team is not team:
+            team.agree(fingerprint(log), "logs")
+            log = log.share(team)
         yield log
-    agree(None, "logs")
+        del log  # or it would stay in memory while the next chunk is read
+    team.agree(None, "logs")

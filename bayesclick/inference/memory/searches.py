@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from bayesclick.data.arrays import padded, run_starts
-from bayesclick.data.encoded import EncodedLog, queries_of
+from bayesclick.data.encoded import EncodedLog, pair_totals, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.data.repeats import scrambled
+from bayesclick.team import Team
 
 # A user id stands for many people if it has this many pages, and this share of a chunk's pages,
 _SHARED_PAGES, _SHARED_SHARE = 100, 0.1
@@ -60,19 +61,20 @@ class Searches:
 
     def adding(self, log: ClickLog, rows: EncodedLog, salt: int) -> "Searches":
         """With the pages of `log`, which `rows` encodes."""
-        query = queries_of(rows.keys).take(rows.column("pair", rows.starts[:-1]))
+        team, tops = log.team, rows.starts[:-1]
+        query = team.joined(queries_of(rows.keys).astype(np.int32).take(rows.column("pair", tops)))
         size = max(len(self.count), int(query.max()) + 1)
         count, top, user = (padded(x, size) for x in (self.count, self.top, self.user))
-        first_rank, new = rows.column("rank", rows.starts[:-1]).astype(np.int32), count == 0
+        first_rank, new = team.joined(rows.column("rank", tops).astype(np.int32)), count == 0
         highest = np.where(new, np.iinfo(np.int32).max, top).astype(np.int32)
         np.minimum.at(highest, query, first_rank)
-        if rows.longest > 1 or (log.has_page_ids and "count" not in rows.columns):
+        if team.total(rows.longest > 1) or (log.has_page_ids and "count" not in rows.columns):
             added = np.bincount(query, first_rank == highest[query], size)
             count = np.where(highest < top, 0, count) + added
         else:  # a row is no search, but a search shows each document about once
-            count = count + _most_impressions(rows, size)
+            count = count + _most_impressions(rows, size, team)
 
-        users, shared = _salted(log, salt), self.shared
+        users, shared = team.joined_if_any(_salted(log, salt), len(log), 0), self.shared
         if users is None:
             user[query] = 0
         else:
@@ -82,10 +84,11 @@ class Searches:
         return Searches(np.ceil(count).clip(max=2).astype(np.uint8), highest, user, shared)
 
 
-def _most_impressions(rows: EncodedLog, size: int) -> np.ndarray:
+def _most_impressions(rows: EncodedLog, size: int, team: Team) -> np.ndarray:
     """[query]: the impressions of its most shown document."""
     shown = np.bincount(rows.columns["pair"], rows.columns.get("count"), len(rows.keys))
-    queries, most = queries_of(rows.keys), np.zeros(size)
+    keys, (shown,) = pair_totals(rows.keys, shown[None], team)
+    queries, most = queries_of(keys), np.zeros(size)
     starts = run_starts(queries)
     most[queries[starts]] = np.maximum.reduceat(shown, starts).round()
     return most

@@ -40,8 +40,8 @@ class SeenPages:
     def admit(self, log: ClickLog, rows: EncodedLog, force: bool) -> tuple["SeenPages", ClickLog]:
         """This memory with the new pages of `log`, which `rows` encodes; and those pages."""
         if not log.has_page_ids:
-            hashes = _row_hashes(log, rows)
-            telling = "count" in rows.columns and len(log) > 1 or _varied(hashes)  # noqa: RUF021
+            hashes = log.team.joined(_row_hashes(log, rows))
+            telling = "count" in rows.columns and len(hashes) > 1 or _varied(hashes)  # noqa: RUF021
             if telling and hashes.sum() in self.inputs:
                 return self, _all_left_out(log, "repeated rows, left out")
             return self._with_input(hashes), log
@@ -50,7 +50,7 @@ class SeenPages:
         hashes = scrambled(new.pages.ids + new.pages.times ^ new.pages.contents)
         if hashes.sum() in self.inputs and _varied(new.pages.contents):
             return self, _all_left_out(log, REPEATED)
-        repeats = Repeats(self.batches, new, self.reused_ids, log.simulated)
+        repeats = Repeats(self.batches, new, self.reused_ids, log.simulated, log.team)
         if not force and ((repeats.originals >= 0) & (repeats.originals < self.sampled)).any():
             raise DataError(
                 f"This log repeats pages from before the latest {RECENT_PAGES:,}, of which only a "

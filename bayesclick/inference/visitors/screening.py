@@ -71,22 +71,22 @@ class Visitors:
 
     def screen(self, log: ClickLog, salt: int) -> tuple["Visitors", Verdict]:
         """This memory with the pages of `log`, and which of those pages to leave out."""
-        verdict = Verdict(np.zeros(len(log), bool), np.zeros(len(log), bool))
-        ids = log.users()
+        team = log.team
+        ids = team.joined_if_any(log.users(), len(log), 0)
         if ids is None or not ids.any() or log.click is None or log.impressions is not None:
-            return self, verdict
-        order = in_time_order(log)
-        ids, wanted = ids[order], _searches(log)[order]
+            return self, Verdict(*np.zeros((2, len(log)), bool))
+        order, verdict = in_time_order(log), Verdict(*np.zeros((2, len(ids)), bool))
+        ids, wanted = ids[order], team.joined(_searches(log))[order]
         searches, search = self.searches.adding(_salted(wanted, salt))
         repeats, repeat = self.repeats.adding(_salted(pd.util.hash_array(ids) ^ wanted, salt))
         later = pd.Series(repeat).groupby(repeat).cumcount(ascending=False).to_numpy()
         earlier = repeats.pages[repeat] - later - 1
 
-        clicks = np.add.reduceat(log.click, log.starts[:-1], dtype=np.int64)
-        kinds = kinds_of(clicks[order], np.diff(log.starts)[order])
+        clicks = np.add.reduceat(log.click, log.starts[:-1], dtype=np.int32)
+        kinds = kinds_of(*(team.joined(x)[order] for x in (clicks, np.diff(log.starts))))
         keys = np.where(ids == 0, np.uint32(_NOBODY), _salted(ids, salt))
         users, user = self.users.adding(keys, earlier == 0, *kinds)
-        total = self.pages + len(log)
+        total = self.pages + len(ids)
 
         # Where the user is the query, as in a log of recommendations, every page is a repeat.
         if (repeats.pages[repeat] < searches.pages[search]).mean() > _SEARCHED_BY_OTHERS:
@@ -97,6 +97,8 @@ class Visitors:
             limit = _ALLOWANCE * (usual + (varied * share)[user] * searches.pages[search])
             verdict.bot[order] = bot
             verdict.repeat[order] = (earlier + 1 > limit) & ~shared[user] & ~bot
+        own = team.own(len(log))
+        verdict = Verdict(verdict.bot[own], verdict.repeat[own])
         return Visitors(users.bounded(), searches.bounded(), repeats.bounded(), total), verdict
 
     def arrays(self, prefix: str) -> dict[str, np.ndarray]:

@@ -30,12 +30,13 @@ from bayesclick.data.parsing.lists import is_list
 from bayesclick.data.parsing.shapes import long_form
 from bayesclick.data.parsing.spelling import exact_integers
 from bayesclick.data.readers.base import FILE_SHIFT, ORIGIN, Batches, Reading
-from bayesclick.data.readers.tables import delimited
+from bayesclick.data.readers.tables import delimited, parquet
 from bayesclick.errors import DataError
 
 Choose = Callable[[list[str]], list[str]]
 FileReader = Callable[[Any, Reading, Choose], Iterator[pa.Table]]
 
+NO_ROWS = "files with no rows"
 _MAY_COME_AND_GO = ("time", "satisfied", "user", "session")  # roles that some files may lack
 
 
@@ -63,34 +64,47 @@ class Tables(Batches):
         self.are_totals: bool | None = None  # the first batch decides
         self._reshaped = False  # whether page ids are made from more than their own column
         self._unread: list[str] = []  # the file's other columns, for the messages that list them
+        self._names: set[str] = set()
+        self._rows = 0
 
     def read(self, only: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One pass over the files."""
-        self.reading.report = Counter(self._found_before)
-        self._names: set[str] = set()
-        self._rows = 0
+        self.reading.report, self._names, self._rows = Counter(self._found_before), set(), 0
         only = None if self._reshaped else only
-        choose = self._chosen if only is None else partial(self._of_roles, only)
         for number, (name, file) in enumerate(self.reading.files.items()):
-            reader = self.reader_for(file)
-            is_csv = getattr(reader, "func", reader) is delimited.read
-            rows, self._unread = 0, []
-            for table in reader(file, self.reading, choose):
-                origin = pc.add(table[ORIGIN], number << FILE_SHIFT) if number else table[ORIGIN]
-                table = table.set_column(table.num_columns - 1, ORIGIN, origin)
-                try:
-                    table = self._standard(table, _partitions(name), is_csv, only)
-                except RowError as error:
-                    where = self.reading.locate(origin[error.row].as_py())
-                    raise DataError(f"{where}: {error.problem}") from None
-                except DataError as error:
-                    raise DataError(
-                        f"{file if isinstance(file, Path) else name}: {error}"
-                    ) from None
+            rows = 0
+            for table in self._of_file(number, name, self.reader_for(file), only):
                 rows += len(table)
-                if len(table):
-                    yield table
-            self.reading.report["files with no rows"] += not rows
+                yield table
+            self.reading.report[NO_ROWS] += not rows
+
+    def read_part(
+        self, records: dict[int, range], only: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """Some records of some Parquet files, by number, with the columns of the parts before."""
+        self.reading.report, names = Counter(), list(self.reading.files)
+        only = None if self._reshaped else only
+        for number, part in records.items():
+            yield from self._of_file(number, names[number], partial(parquet.read_part, part), only)
+
+    def _of_file(
+        self, number: int, name: str, reader: FileReader, only: Sequence[str] | None
+    ) -> Iterator[pa.Table]:
+        file, self._unread = self.reading.files[name], []
+        is_csv = getattr(reader, "func", reader) is delimited.read
+        choose = self._chosen if only is None else partial(self._of_roles, only)
+        for table in reader(file, self.reading, choose):
+            origin = pc.add(table[ORIGIN], number << FILE_SHIFT) if number else table[ORIGIN]
+            table = table.set_column(table.num_columns - 1, ORIGIN, origin)
+            try:
+                table = self._standard(table, _partitions(name), is_csv, only)
+            except RowError as error:
+                where = self.reading.locate(origin[error.row].as_py())
+                raise DataError(f"{where}: {error.problem}") from None
+            except DataError as error:
+                raise DataError(f"{file if isinstance(file, Path) else name}: {error}") from None
+            if len(table):
+                yield table
 
     def column_names(self) -> list[str]:
         """The columns of the first file that has rows, whatever roles they play."""

@@ -1,6 +1,8 @@
 """Parquet, and Arrow's own formats: files (Feather) and streams."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +20,58 @@ _FILE_MAGIC = b"ARROW1"
 
 
 def read(
-    path: Path, reading: Reading, choose: Callable[[list[str]], list[str]]
+    path: Path,
+    reading: Reading,
+    choose: Callable[[list[str]], list[str]],
 ) -> Iterator[pa.Table]:
     """Batches of a Parquet file, with rows numbered from 1."""
+    return read_part(None, path, reading, choose)
+
+
+def read_part(
+    records: range | None, path: Path, reading: Reading, choose: Callable[[list[str]], list[str]]
+) -> Iterator[pa.Table]:
+    """As `read`, for some of the file's records, or for all."""
+    with _opened(path) as file:
+        schema = file.schema_arrow
+        columns = choose(_useful(schema, reading))
+        lists = any(is_list(field.type) for field in schema if field.name in columns)
+        size = _BATCH_PAGES if lists else _BATCH_ROWS
+        if records is None:
+            yield from ahead(_numbered(file.iter_batches(size, columns=columns)))
+        else:
+            yield from ahead(_numbered(_within(file, records, size, columns), records.start + 1))
+
+
+def record_count(path: Path) -> int:
+    """How many rows a Parquet file has, from its footer."""
+    with _opened(path) as file:
+        return file.metadata.num_rows
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pa.parquet.ParquetFile]:
     try:
         with pa.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            schema = file.schema_arrow
-            columns = choose(_useful(schema, reading))
-            lists = any(is_list(field.type) for field in schema if field.name in columns)
-            size = _BATCH_PAGES if lists else _BATCH_ROWS
-            yield from ahead(_numbered(file.iter_batches(size, columns=columns)))
+            yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise unreadable(path, error) from None
+
+
+def _within(
+    file: pa.parquet.ParquetFile, records: range, size: int, columns: list[str]
+) -> Iterator[pa.RecordBatch]:
+    """The batches of some records. A row group can only be decoded from its start."""
+    ends = np.cumsum([file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)])
+    first, last = np.searchsorted(ends, [records.start, records.stop - 1], "right")
+    row = int(ends[first - 1]) if first else 0
+    # Batches of equal size end just past the last record, so that little more is decoded.
+    size = math.ceil((records.stop - row) / math.ceil((records.stop - row) / size))
+    for batch in file.iter_batches(size, range(first, last + 1), columns):
+        if row + len(batch) > records.start:
+            yield batch[max(records.start - row, 0) : records.stop - row]
+        if (row := row + len(batch)) >= records.stop:
+            return
 
 
 def read_feather(
@@ -60,8 +102,7 @@ def _useful(schema: pa.Schema, reading: Reading) -> list[str]:
     return names
 
 
-def _numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    row = 1
+def _numbered(batches: Iterable[pa.RecordBatch], row: int = 1) -> Iterator[pa.Table]:
     for batch in batches:
         # A damaged file can hold bad text, or offsets that point anywhere.
         batch.validate(full=True)
