@@ -33,7 +33,7 @@ def chunked(batches: Batches, rows: int) -> Iterator[ClickLog]:
     if held is not None:
         yield _in_memory(batches, held)
         return
-    found = survey(batches, lambda only: ([table] for table in batches.read(only)))
+    found = survey(batches)
     count = math.ceil(found.rows / rows)
     tables = _unchanged(batches, found)
     if found.scattered:

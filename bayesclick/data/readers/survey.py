@@ -160,11 +160,12 @@ def _each(
             yield from results
 
 
-def survey(batches: Batches, passes: Passes, team: Team = ALONE) -> Survey:
+def survey(batches: Batches, passes: Passes | None = None, team: Team = ALONE) -> Survey:
     """Survey batches, each of which lies in one file, in memory that does not grow with them.
 
-    It takes one pass, and a second if files share page ids.
+    It takes one pass, and a second if files share page ids. By default, a pass reads all batches.
     """
+    passes = passes or (lambda only: ([table] for table in batches.read(only)))
     files = len(batches.reading.files)
     found = Survey(np.arange(files), np.zeros(files, np.int64), np.arange(files))
     tops, sharing = np.zeros((files, 2), np.int64), _Sharing(files, team)

@@ -74,7 +74,7 @@ def load(connection: Connection, reading: Reading, impressions: Tables, clicks: 
 
 
 def _refuse_unlike_files(impressions: Tables) -> None:
-    found = survey(impressions, impressions.read)
+    found = survey(impressions)
     if found.reused_ids or found.bases is not None:
         fault = "Page ids start again" if found.reused_ids else "Ranks count from 0 and from 1"
         raise DataError(
