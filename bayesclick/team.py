@@ -54,6 +54,11 @@ class Team:
         start = sum(self.all_gather(size)[: self.rank])
         return slice(start, start + size)
 
+    def among(self, places: np.ndarray, size: int) -> np.ndarray:
+        """Those of some `places` in the whole that lie in this member's `size`, as places there."""
+        own = self.own(size)
+        return places[(own.start <= places) & (places < own.stop)] - own.start
+
     def share_of(self, start: int, stop: int) -> range:
         """This member's equal part of a range."""
         length = stop - start

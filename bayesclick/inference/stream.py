@@ -185,10 +185,10 @@ def _minibatches(
     rows: EncodedLog, seen: int, rng: np.random.Generator, team: Team
 ) -> Iterator[EncodedLog]:
     """The pages, shuffled, in batches so small beside the pages seen that one step fits each."""
-    order, own, start = rng.permutation(team.total(len(rows))), team.own(len(rows)), 0
+    order, start = rng.permutation(team.total(len(rows))), 0
     while start < len(order):
         size = max(_FIRST_MINIBATCH, int((seen + start) * (_MINIBATCH_GROWTH - 1)))
-        yield rows.take(_among(np.sort(order[start : start + size]), own))
+        yield rows.take(team.among(np.sort(order[start : start + size]), len(rows)))
         start += size
 
 
@@ -205,15 +205,10 @@ def resampled(
         if pool is not None:
             held, ranks = holders.total(len(pool)), pool.columns["rank"]
             size = min(held, int(np.ceil(pages * SAMPLE_RESULTS / total)))
-            chosen = _among(np.sort(rng.choice(held, size, replace=False)), holders.own(len(pool)))
+            chosen = holders.among(np.sort(rng.choice(held, size, replace=False)), len(pool))
             if np.argmax(holders.all_gather(ranks.max(initial=0))) == holders.rank:
                 deepest = np.searchsorted(pool.starts, ranks.argmax(), "right") - 1
                 chosen = np.union1d(chosen, deepest)
             codes = pool.take(chosen).without("satisfied", DAY).global_codes()
             parts += holders.all_gather(EncodedLog.from_global_codes(codes))
     return concatenate(parts)
-
-
-def _among(pages: np.ndarray, own: slice) -> np.ndarray:
-    """Those of a chunk's pages that lie in a member's share, as places in that share."""
-    return pages[(own.start <= pages) & (pages < own.stop)] - own.start

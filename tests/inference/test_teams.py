@@ -56,13 +56,15 @@ def by_query(post):
     return pd.DataFrame({k: v for k, v in counts.items() if len(v)}, index=queries).sort_index()
 
 
-def assert_alike(shared, alone, within=0.03):
+def assert_alike(shared, alone, sds=0.1):
     assert shared.model == alone.model and shared.report == alone.report
     assert shared.state.pages == alone.state.pages
     assert shared.state.impressions == alone.state.impressions
     pd.testing.assert_frame_equal(by_query(shared), by_query(alone))
     ours, its = (x.relevance().set_index(["query", "doc"]).sort_index() for x in (shared, alone))
-    pd.testing.assert_frame_equal(ours, its, atol=within, rtol=0, check_exact=False)
+    pd.testing.assert_series_equal(ours["impressions"], its["impressions"])
+    assert ((ours["mean"] - its["mean"]) / its["sd"]).abs().mean() < sds
+    assert (ours["sd"] / its["sd"]).median() == pytest.approx(1, abs=sds)
 
 
 def with_a_bot(log):
@@ -104,10 +106,19 @@ def test_features_and_pooled_tables(passes, together):
     model, days = bc.GCM(doc=["price", "category"], user="device"), [LOG[:20], LOG[20:3000]]
     shared = together(lambda _: model.fit(days, distributed=True, passes=passes))[0]
     alone = model.fit(days, passes=passes)
-    assert_alike(shared, alone, within=0.1 if passes else 0.03)
+    assert_alike(shared, alone, sds=0.2)
     assert shared.state.encoder.scalings["price"] == pytest.approx(
         alone.state.encoder.scalings["price"]
     )
+
+
+def test_the_signs_of_other_behaviour_span_the_shares():
+    log = bc.example_log(7000, visitors=True)
+    start = state.FitState.start(bc.PBM())
+    alone = stream.admitted(start, log)[0].memory.survey
+    shared = in_threads(lambda team: stream.admitted(start, log.share(team))[0].memory.survey, 8)[0]
+    assert shared.screened == alone.screened == 6000
+    np.testing.assert_allclose([shared.drift, shared.stopping], [alone.drift, alone.stopping])
 
 
 def test_totals(together):
@@ -123,7 +134,7 @@ def test_bots_and_sessions_span_the_shares(together, tmp_path):
     shared = together(lambda _: bc.Unified().fit(folder, distributed=True), 2)[0]
     alone = bc.Unified().fit(folder)
     assert shared.report[BOTS] == 100
-    assert_alike(shared, alone, within=0.05)
+    assert_alike(shared, alone, sds=0.3)  # as far as two seeds lie apart on so small a log
 
     log = bc.read_log(folder)
     shares = in_threads(lambda team: session_history(log.share(team)), 4)

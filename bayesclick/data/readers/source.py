@@ -130,7 +130,7 @@ def _streamed(stream: pa.RecordBatchReader) -> Iterator[Scan | pa.Table]:
 
 
 def chunks(
-    source: Any, rows: int = CHUNK_ROWS, team: Team = ALONE, **options: Any
+    source: Any, rows: int = CHUNK_ROWS, *, team: Team = ALONE, **options: Any
 ) -> Iterator[ClickLog]:
     """The logs in `source`, one at a time.
 

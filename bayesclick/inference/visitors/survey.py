@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesclick.data.arrays import representatives, unique_inverse
-from bayesclick.data.encoded import EncodedLog
+from bayesclick.data.encoded import EncodedLog, concatenate
 from bayesclick.data.log import ClickLog
 from bayesclick.inference.visitors.screening import Visitors
 
@@ -65,36 +65,41 @@ class Survey:
 
     def adding(self, log: ClickLog, rows: EncodedLog, stopping: bool) -> "Survey":
         """With some pages of `log`, which `rows` encodes. `stopping` asks for that sign too."""
-        if len(log) < _FEWEST_PAGES or log.impressions is not None:
+        team, pages = log.team, log.team.total(len(log))
+        if pages < _FEWEST_PAGES or log.impressions is not None:
             return self
-        survey, latest = self, np.arange(len(log))[-_LATEST_PAGES:]
+        survey, latest = self, team.among(np.arange(pages)[-_LATEST_PAGES:], len(log))
         if stopping:
-            survey = replace(survey, stopping=self.stopping.plus(_stopping(rows.take(latest))))
-        if log.features.columns.empty:
+            spread = _stopping(concatenate(team.all_gather(rows.take(latest))))
+            survey = replace(survey, stopping=self.stopping.plus(spread))
+        if not team.total(len(log.features.columns)):
             return survey
         some = log.take(latest) if len(latest) < len(log) else log
         visitors, verdict = Visitors().screen(some, salt=0)
-        suspect = self.suspect + int((~verdict.kept).sum())
+        suspect = self.suspect + team.total((~verdict.kept).sum())
         survey = replace(survey, screened=self.screened + visitors.pages, suspect=suspect)
         return replace(survey, drift=self.drift.plus(_drift(log, rows)))
 
     @classmethod
     def described(cls, fields: dict[str, Any]) -> "Survey":
         """From `dataclasses.asdict`, as JSON gives it back."""
-        counts = {name: fields.get(name, 0) for name in ("screened", "suspect")}
+        screened, suspect = (fields.get(name, 0) for name in ("screened", "suspect"))
         drift, stopping = (Spread(*fields.get(name, ())) for name in ("drift", "stopping"))
-        return cls(**counts, drift=drift, stopping=stopping)
+        return cls(screened, suspect, drift, stopping)
 
 
 def _drift(log: ClickLog, rows: EncodedLog) -> Spread:
     """From the top result of the pages at both ends of the log."""
-    half = min(len(log) // 2, _END_PAGES)
-    top = rows.starts[np.r_[:half, len(log) - half : len(log)]]
-    if (times := log.times_of_rows(top)) is None:
+    team, pages = log.team, log.team.total(len(log))
+    half = min(pages // 2, _END_PAGES)
+    top = rows.starts[team.among(np.r_[:half, pages - half : pages], len(log))]
+    times = log.times_of_rows(top) if len(top) else None
+    if (times := team.joined_if_any(times, len(top), np.nan)) is None:
         return Spread()
-    place = rows.column("pair", top).astype(np.int64) << 32 | rows.column("rank", top)
-    stratum, late = unique_inverse(place)[1], times > np.nanmedian(times)
-    return _spread(_centred(rows.column("click", top), stratum), stratum, 2 * stratum + late)
+    pair = unique_inverse(team.joined(rows.keys[rows.column("pair", top)]))[1]
+    rank, click = (team.joined(rows.column(name, top)) for name in ("rank", "click"))
+    stratum = unique_inverse(pair.astype(np.int64) << 32 | rank)[1]
+    return _spread(_centred(click, stratum), stratum, 2 * stratum + (times > np.nanmedian(times)))
 
 
 def _stopping(rows: EncodedLog) -> Spread:
