@@ -74,6 +74,7 @@ class Unified(FeatureModel):
     drifting = relevance_from
     propensity_of_clicks = True
     screens_users = True
+    reordering_error = 0.07  # see inference/rankers.md
 
     def __post_init__(self) -> None:
         if self.found is not None:

@@ -38,6 +38,9 @@ class Program(ABC):
         "counts": as "page", and independent given the last click, so alike results are counted.
         "rows": independent.
         "dense": in any way, through few weights.
+    reordering_error
+        The relative error of the gain that the model predicts for a new order, beyond what its
+        posterior shows. It is zero for a model whose intervals take its assumptions as true.
     averaged
         Whether a prediction must be averaged over the linear predictor, not being linear in a
         probability.
@@ -60,6 +63,7 @@ class Program(ABC):
     """
 
     coupling: ClassVar[Literal["page", "counts", "rows", "dense"]] = "page"
+    reordering_error: ClassVar[float] = 0.0
     averaged: ClassVar[bool] = False
     bounds_outcomes: ClassVar[bool] = True
     relevance_from: ClassVar[tuple[str, ...]] = ("attractiveness",)

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from bayesclick.data.arrays import page_hashes
 from bayesclick.data.encoded import DAY, EncodedLog, concatenate
@@ -34,6 +35,7 @@ from bayesclick.results.rankers.provenance import held_out_pages, ranked_by
 
 RARE_IMPRESSIONS, RARE_AT_RANK = 10, 100
 _DRAWN_PAGES = 800  # of each ranker
+_CANCELLING = 0.1  # gains and losses that cancel in the total leave this share of their error
 _NOT_PEOPLE = "pages of bots and repeated searches, left out"
 _UNSURE = (
     "The logged pages have no clicks that this posterior has not seen, so there is no telling "
@@ -92,6 +94,9 @@ def expected_clicks(
     by_row = outcomes.at_means(fit, moves.at_mean(predictive, coefficients.mean), purchases)
     means = _with_difference(_by_side(by_row, both, sides))
     deviations = _deviations(fit, moves, coefficients, both, sides, purchases, draws, seed)
+    changes = _changes(fit, by_row, both, sides) if fit.model.of_pages else None
+    if changes is not None and fit.model.reordering_error:
+        deviations = deviations + _model_errors(fit, means, changes, draws, seed)
     drawn, notes = means[:, None] + deviations, []
     if moves.columns and not tested and independent is None:
         unmoved = _with_difference(
@@ -106,8 +111,8 @@ def expected_clicks(
     wins = share_won(drawn[0, :, 2].round(6))
     columns: dict[str, Any] = summaries.of_draws(drawn[0], level) | {"mean": means[0]}
     columns["chance_best"] = [wins, 1 - wins, np.nan]
-    if fit.model.of_pages:
-        columns["rarely_seen"] = _rarely_seen(fit, by_row[0], both, sides)
+    if changes is not None:
+        columns["rarely_seen"] = changes[0, 1] / changes[0].sum(0).clip(1e-6)
     if purchases:
         columns["purchases"] = means[1]
         spread = summaries.of_draws(drawn[1], level)
@@ -245,17 +250,30 @@ def _deviations(
     return deviations * np.sqrt(wanted / variance.clip(1e-30))[:, None]
 
 
-def _rarely_seen(
-    fit: FitState, clicks: np.ndarray, rows: EncodedLog, sides: Sequence[np.ndarray]
+def _model_errors(
+    fit: FitState, means: np.ndarray, changes: np.ndarray, draws: int, seed: int
 ) -> np.ndarray:
-    """The share of each ranker's clicks on rare pairs or ranks; and of the pairs' changes."""
+    """[outcome, draw, 3]: errors of the model's form, which bear on the proposed side."""
+    moved = _CANCELLING * changes[..., 2].sum(1)
+    sd = fit.model.reordering_error * np.hypot(means[:, 2], moved)
+    normal = np.random.default_rng([seed, 2]).permutation(ndtri((np.arange(draws) + 0.5) / draws))
+    return np.outer(sd, normal)[..., None] * np.array([1, 0, 1])
+
+
+def _changes(
+    fit: FitState, by_row: np.ndarray, rows: EncodedLog, sides: Sequence[np.ndarray]
+) -> np.ndarray:
+    """[outcome, 2, 3]: each ranker's outcomes, and the sum of the pairs' absolute changes.
+
+    The second dimension parts what was often seen from the rare pairs and ranks.
+    """
     assert fit.sample is not None
     pairs, pair = fit.guide.pairs_near(rows.keys), rows.columns["pair"]
     rare = (pairs.counts[0, np.searchsorted(pairs.keys, rows.keys)] < RARE_IMPRESSIONS)[pair]
     # The sample always holds the deepest page, which must not stand for others like it.
     at_rank = pd.Series(fit.sample.columns["rank"]).value_counts().reindex(rows.columns["rank"])
     rare |= (at_rank.fillna(0).to_numpy() - 1) * fit.pages / len(fit.sample) + 1 < RARE_AT_RANK
-    weighed = clicks * _shares(rows, sides)[:, inputs.page_of_rows(rows)]
-    cells = np.stack([np.bincount(2 * pair + rare, x, 2 * len(rows.keys)) for x in weighed], 1)
-    sums = np.abs(_with_difference(cells)).reshape(-1, 2, 3).sum(0)
-    return np.where(sums.sum(0) > 1e-9, sums[1] / sums.sum(0).clip(1e-9), 0)
+    weighed = by_row[:, None] * _shares(rows, sides)[:, inputs.page_of_rows(rows)]
+    cell, size = 2 * pair + rare, 2 * len(rows.keys)
+    cells = np.array([[np.bincount(cell, x, size) for x in outcome] for outcome in weighed])
+    return np.abs(_with_difference(cells.mT)).reshape(len(by_row), -1, 2, 3).sum(1)

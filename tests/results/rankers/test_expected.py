@@ -200,3 +200,13 @@ def test_dates_and_sessions_favour_neither_side():
     table = post.expected_clicks(same, log[6000:9000])
     assert table.loc["difference", ["mean", "sd"]].abs().max() < 1e-6
     assert post.opportunities()["mean"].max() > 0
+
+
+def test_a_models_known_error_widens_the_gain_and_not_the_logged_clicks(monkeypatch):
+    _, post, _, test = case()
+    pages = post.rank(test, by="mean")
+    plain = post.expected_clicks(pages, test)
+    monkeypatch.setattr(bc.PBM, "reordering_error", 0.2)
+    wide = post.expected_clicks(pages, test)
+    assert wide["mean"].equals(plain["mean"]) and wide["sd"]["logged"] == plain["sd"]["logged"]
+    assert wide["sd"]["difference"] == pytest.approx(0.2 * plain["mean"]["difference"], rel=0.2)
