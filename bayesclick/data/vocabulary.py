@@ -1,6 +1,8 @@
 """Append-only numbering of opaque ids."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,8 @@ from bayesclick.data.parsing import queries
 from bayesclick.team import Team
 
 _MOST_CHUNKS = 64
+_FEW_IDS = 1000
+_SCANS_AN_INDEX = 8  # about how many scans of the ids cost as much as indexing them
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,14 @@ class Vocabulary:
         if not len(self):
             return Vocabulary(pa.chunked_array([ids])), np.arange(len(ids))
         known, ids = self._alike(ids)
-        # Hashing the new ids and scanning the known ones saves keeping an index of the known.
-        found = pc.index_in(known, value_set=ids, skip_nulls=False).combine_chunks()
-        codes = np.full(len(ids), -1)
-        codes[found.drop_null().to_numpy()] = pc.indices_nonzero(found.is_valid()).to_numpy()
+        plain = known is self.values and not (ids.null_count or known.null_count)
+        if plain and len(ids) <= _FEW_IDS and next(self._small_searches) >= _SCANS_AN_INDEX:
+            codes = self._index.get_indexer(_as_index(ids))
+        else:
+            # Hashing the new ids and scanning the known ones saves keeping an index of the known.
+            found = pc.index_in(known, value_set=ids, skip_nulls=False).combine_chunks()
+            codes = np.full(len(ids), -1)
+            codes[found.drop_null().to_numpy()] = pc.indices_nonzero(found.is_valid()).to_numpy()
         new = np.flatnonzero(codes < 0)
         if not len(new):
             return Vocabulary(known), codes
@@ -84,6 +92,15 @@ class Vocabulary:
         codes[new] = agreed[places[team.rank]]
         return grown, codes
 
+    @cached_property
+    def _small_searches(self) -> Iterator[int]:
+        """Numbers the searches for a few ids. A service makes many, and a fit hardly any."""
+        return iter(range(1 << 62))
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return _as_index(self.values)
+
     def _extend_folded(self, keys: "Vocabulary", ids: pa.Array) -> tuple["Vocabulary", np.ndarray]:
         distinct = queries.folded(ids).dictionary_encode("encode")
         keys, codes = keys.extend(distinct.dictionary)
@@ -103,6 +120,11 @@ class Vocabulary:
         if integers and pc.all(pc.match_substring_regex(text, PLAIN_INTEGER), min_count=0).as_py():
             return self.values, text.cast(pa.int64())
         return self.values.cast(pa.large_string()), text
+
+
+def _as_index(ids: pa.Array | pa.ChunkedArray) -> pd.Index:
+    values = ids.to_numpy(zero_copy_only=False)
+    return pd.Index(values, values.dtype)
 
 
 def _appended(known: pa.ChunkedArray, new: pa.Array) -> pa.ChunkedArray:

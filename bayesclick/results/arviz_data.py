@@ -14,6 +14,7 @@ from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.data.log import ClickLog
 from bayesclick.errors import whole_number
 from bayesclick.inference.guide import prior
+from bayesclick.inference.guide.excerpt import marginals_at
 from bayesclick.inference.guide.marginals import (
     Marginals,
     own_latents,
@@ -44,15 +45,15 @@ def to_arviz(
     keys = layout.choose_pairs(query, whole_number("max_pairs", max_pairs, 1))
     layout.list_shared()
     if log is None:
-        predictive, marginals = None, Marginals(fit.guide, fit.guide.pairs_near(keys))
+        predictive, marginals = None, marginals_at(fit.guide, keys, lambda x: (fit.guide, x))
     else:
         log, pages = inputs.sample(fit, log, whole_number("max_results", max_results, 1), seed)
         layout.list_pages(log, pages)
-        predictive = _predictive_with(fit, log, keys)
+        predictive = predictive_of(fit, log, logged=True, also=keys)
         marginals = predictive.marginals
 
     parts, unfitted = [], prior.without_data(fit.guide)
-    at_prior = Marginals(unfitted, unfitted.pairs_near(keys))
+    at_prior = marginals_at(unfitted, keys, lambda pairs: (unfitted, pairs))
     for _, count, key in groups(marginals, draws, seed):
         parts.append({"posterior": layout.posterior(marginals, keys, count, key)})
         parts[-1]["prior"] = layout.posterior(at_prior, keys, count, [*key, 1])
@@ -85,17 +86,6 @@ def to_arviz(
 def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
     values = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return values.reshape(chains, -1, *values.shape[1:])
-
-
-def _predictive_with(fit: FitState, log: ClickLog, keys: np.ndarray) -> PosteriorPredictive:
-    """The log's predictive, knowing of some more pairs, so that one draw serves both."""
-    predictive = predictive_of(fit, log, logged=True)
-    pairs = fit.guide.pairs_near(keys).overridden_by(predictive.marginals.pairs)
-    predictive.marginals = Marginals(
-        predictive.guide, pairs, predictive.guide.usual_ranks.reliability
-    )
-    predictive.places = np.searchsorted(pairs.keys, predictive.rows.keys)
-    return predictive
 
 
 def _of_pages(

@@ -58,25 +58,23 @@ class ClickRange:
         self.model, self.guide = model, guide
         factors = [each for each in guide.predictors if each.name in model.factors_at_top]
         self.designs = {each.name: _shared_at_top(guide, each) for each in factors}
+        used = (design.indices for design, _ in self.designs.values())
+        self.weights = np.unique(np.concatenate([np.zeros(0, int), *used]))
 
-    def __call__(self, shared: np.ndarray) -> np.ndarray:
-        """[2, draw], for [draw, weight] shared weights."""
+    def __call__(self, shared: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """[2, draw], for [draw, weight] values of some `weights`, which include its own."""
         values = {
-            k: shares @ ndtr(design @ shared.T) for k, (design, shares) in self.designs.items()
+            name: shares @ ndtr(design[:, weights] @ shared.T)
+            for name, (design, shares) in self.designs.items()
         }
         return np.array([np.broadcast_to(x, len(shared)) for x in self.model.click_range(values)])
 
     def linearised(self) -> tuple[np.ndarray, sparse.csr_array]:
         """Both at the weights' means, and their [2, weight] gradient."""
-        mean, used = (
-            shared_means(self.guide),
-            [design.indices for design, _ in self.designs.values()],
-        )
-        columns = np.unique(np.concatenate([np.zeros(0, int), *used]))
-        points = np.tile(mean, (len(columns) + 1, 1))
-        points[np.arange(len(columns)), columns] += _FINITE_DIFFERENCE
-        values, gradient = self(points), np.zeros((2, len(mean)))
-        gradient[:, columns] = (values[:, :-1] - values[:, -1:]) / _FINITE_DIFFERENCE
+        mean, size = shared_means(self.guide), len(self.weights)
+        points = mean[self.weights] + _FINITE_DIFFERENCE * np.eye(size + 1, size)
+        values, gradient = self(points, self.weights), np.zeros((2, len(mean)))
+        gradient[:, self.weights] = (values[:, :-1] - values[:, -1:]) / _FINITE_DIFFERENCE
         return values[:, -1], sparse.csr_array(gradient)
 
 
@@ -121,6 +119,35 @@ def moments(
     return Gaussian(mean, variance * flatten**2), (floor, ceiling)
 
 
+class PairProbabilities:
+    """Turns draws into some pairs' probabilities at rank 1, for each local predictor.
+
+    Attributes
+    ----------
+    weights
+        The shared weights that those depend on, besides the pairs' totals.
+    """
+
+    def __init__(self, model: Program, marginals: Marginals, places: np.ndarray) -> None:
+        self._places, self._range = places, ClickRange(model, marginals.guide)
+        self._at_top = {each: at_top(marginals, each) for each in marginals.local_predictors}
+        used = [np.r_[x.design[places].indices, x.user.nonzero()[0]] for x in self._at_top.values()]
+        self.weights = np.unique(np.concatenate([self._range.weights, *used]))
+
+    def __call__(self, shared: np.ndarray, totals: list[np.ndarray]) -> dict[str, np.ndarray]:
+        """[draw, place], for draws of `weights` and of all totals."""
+        result, places, weights = {}, self._places, self.weights
+        for (predictor, top), total in zip(self._at_top.items(), totals, strict=True):
+            values = total[:, places] + (top.design[places][:, weights] @ shared.T).T
+            values += (shared @ top.user[weights])[:, None]
+            probit = predictor.link == "probit"
+            result[predictor.name] = ndtr(values * top.flatten) if probit else values
+        if self._range.model.factors_at_top:
+            floor, ceiling = self._range(shared, weights)[..., None]
+            result[ATTRACTIVENESS] = floor + (ceiling - floor) * result[ATTRACTIVENESS]
+        return result
+
+
 def pair_probabilities(
     model: Program,
     marginals: Marginals,
@@ -128,13 +155,6 @@ def pair_probabilities(
     totals: list[np.ndarray],
     places: np.ndarray,
 ) -> Mapping[str, np.ndarray]:
-    """[draw, place] for each local predictor: its probability at rank 1."""
-    result = {}
-    for predictor, total in zip(marginals.local_predictors, totals, strict=True):
-        design, user, flatten = at_top(marginals, predictor)
-        values = total[:, places] + (design[places] @ shared.T).T + (shared @ user)[:, None]
-        result[predictor.name] = ndtr(values * flatten) if predictor.link == "probit" else values
-    if model.factors_at_top:
-        floor, ceiling = ClickRange(model, marginals.guide)(shared)[..., None]
-        result[ATTRACTIVENESS] = floor + (ceiling - floor) * result[ATTRACTIVENESS]
-    return result
+    """[draw, place] for each local predictor: its probability at rank 1, from `Marginals.draw`."""
+    probabilities = PairProbabilities(model, marginals, places)
+    return probabilities(shared[:, probabilities.weights], totals)

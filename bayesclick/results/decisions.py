@@ -62,11 +62,10 @@ def _draws(
     """[draw, key]: of relevance, or of one probability."""
     marginals, values = marginals_of(fit, keys, pair_features), np.empty((draws, len(keys)))
     places = np.searchsorted(marginals.pairs.keys, keys)
-    for which, count, key in groups(marginals, draws, seed):
-        drawn = marginals.draw(count, np.random.default_rng(key))
-        values[which] = pair_values(
-            fit, names, at_top.pair_probabilities(fit.model, marginals, *drawn, places)
-        )
+    probabilities = at_top.PairProbabilities(fit.model, marginals, places)
+    for which, count, key in groups(marginals, draws, seed, probabilities.weights):
+        drawn = marginals.draw_at(probabilities.weights, count, np.random.default_rng(key))
+        values[which] = pair_values(fit, names, probabilities(*drawn))
     return values
 
 

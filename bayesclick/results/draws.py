@@ -7,8 +7,10 @@ import numpy as np
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.errors import DataError, whole_number
+from bayesclick.inference.guide.excerpt import marginals_at
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.marginals import Marginals
+from bayesclick.inference.guide.sites import PairSites
 from bayesclick.inference.state import FitState
 
 NUMBERS_AT_ONCE = 8_000_000
@@ -19,9 +21,15 @@ def available(guide: Guide, draws: int) -> int:
     return min(whole_number("draws", draws, 2), guide.draws or draws)
 
 
-def groups(marginals: Marginals, draws: int, seed: int) -> Iterator[tuple[slice, int, list[int]]]:
-    """Runs of draws that are small enough to make at once: their places, count and seed."""
-    size = max(NUMBERS_AT_ONCE // (len(marginals.pairs) + len(marginals.guide.weights)), 1)
+def groups(
+    marginals: Marginals, draws: int, seed: int, weights: np.ndarray | None = None
+) -> Iterator[tuple[slice, int, list[int]]]:
+    """Runs of draws that are small enough to make at once: their places, count and seed.
+
+    `weights` are those that will be drawn, if not all are.
+    """
+    width = len(marginals.guide.weights) if weights is None else marginals.drawn_for(weights)
+    size = max(NUMBERS_AT_ONCE // (len(marginals.pairs) + width), 1)
     size = draws if marginals.guide.chains else size
     for start in range(0, draws, size):
         count = min(size, draws - start)
@@ -49,20 +57,23 @@ def pair_predictors(fit: FitState, of: str) -> tuple[str, ...]:
 
 
 def marginals_of(fit: FitState, keys: np.ndarray, given: Mapping[str, np.ndarray]) -> Marginals:
-    """Over the queries of these sorted pair keys.
+    """Over at least the pairs of these sorted keys.
 
     A pair never shown has the features `given` for each key; its others are unknown.
     """
-    pairs = fit.guide.pairs_near(keys)
-    unseen, pair_features = pairs.counts[0] == 0, {}
-    for name, values in pairs.pair_features.items():
-        known = fit.encoder.vocabularies.get(name)
-        new = np.full(len(pairs), np.nan) if known is None else len(known) + unseen.cumsum() - 1
-        if name in given:
-            new[np.searchsorted(pairs.keys, keys)] = given[name]
-        pair_features[name] = np.where(unseen, new, values).astype(values.dtype)
-    pairs = replace(pairs, pair_features=pair_features)
-    return Marginals(fit.guide.reaching(pairs.rows), pairs)
+
+    def prepare(pairs: PairSites) -> tuple[Guide, PairSites]:
+        unseen, features = pairs.counts[0] == 0, {}
+        for name, values in pairs.pair_features.items():
+            known = fit.encoder.vocabularies.get(name)
+            new = np.full(len(pairs), np.nan) if known is None else len(known) + unseen.cumsum() - 1
+            if name in given:
+                new[np.searchsorted(pairs.keys, keys)] = given[name]
+            features[name] = np.where(unseen, new, values).astype(values.dtype)
+        pairs = replace(pairs, pair_features=features)
+        return fit.guide.reaching(pairs.rows), pairs
+
+    return marginals_at(fit.guide, keys, prepare)
 
 
 def pair_values(

@@ -23,10 +23,12 @@ from bayesclick.results.draws import NUMBERS_AT_ONCE, available, page_blocks
 BATCH_RESULTS = 400_000
 
 
-def predictive_of(fit: FitState, log: ClickLog, logged: bool) -> PosteriorPredictive:
+def predictive_of(
+    fit: FitState, log: ClickLog, logged: bool, also: np.ndarray | None = None
+) -> PosteriorPredictive:
     """The posterior's view of a log. Ids never seen get codes that last for this view alone."""
     _, rows = fit.model.encode(fit.encoder, log)
-    return PosteriorPredictive(fit.guide, rows.without("satisfied"), logged)
+    return PosteriorPredictive(fit.guide, rows.without("satisfied"), logged, also)
 
 
 def without_outcomes(fit: FitState, log: ClickLog) -> ClickLog:

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from bayesclick.data.arrays import padded, run_starts
-from bayesclick.data.encoded import EncodedLog, queries_of
+from bayesclick.data.encoded import DOC_BITS, EncodedLog, queries_of
 from bayesclick.inference.guide.draws import Samples
 from bayesclick.inference.guide.drift import Drift
 from bayesclick.inference.guide.rank_prior import UsualRanks
-from bayesclick.inference.guide.sites import PairSites, widened
+from bayesclick.inference.guide.sites import PairSites, join, widened
 from bayesclick.inference.guide.variables import Precisions, initial_precisions
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.program.component import Component
@@ -114,6 +115,8 @@ class Guide:
 
     def reaching(self, rows: EncodedLog, predictors: tuple[LinearPredictor, ...] = ()) -> "Guide":
         """With further `predictors`, and all weights that `rows` reach, new ones at the prior."""
+        if not predictors and self.weights.covers(self.predictors, rows):
+            return self
         predictors = (
             *self.predictors,
             *(h for h in predictors if h.name not in {old.name for old in self.predictors}),
@@ -157,6 +160,11 @@ class Guide:
         )
 
     @cached_property
+    def memo(self) -> dict[object, Any]:
+        """For whatever is worked out from this guide more than once."""
+        return {}
+
+    @cached_property
     def independent(self) -> np.ndarray:
         """The weights that have a variance alone."""
         return np.setdiff1d(np.arange(len(self.weights)), self.dense, assume_unique=True)
@@ -181,6 +189,23 @@ class Guide:
         """Every known pair of some sorted queries."""
         settled, recent = (x.take(x.of_queries(queries)) for x in (self.settled, self.recent))
         return settled.overridden_by(recent)
+
+    def pairs_between(self, low: int, high: int) -> PairSites:
+        """Every known pair of the queries whose codes are in this range."""
+        settled, recent = (
+            x.take(slice(*x.keys.searchsorted([low << DOC_BITS, high << DOC_BITS])))
+            for x in (self.settled, self.recent)
+        )
+        return settled.overridden_by(recent) if len(recent) else settled
+
+    def pairs_at(self, keys: np.ndarray) -> PairSites:
+        """The pairs of these sorted keys alone, blank where they were never shown."""
+        recent = self.recent.has(keys)
+        settled = self.settled.has(keys) & ~recent
+        parts = [self.settled.take(self.settled.keys.searchsorted(keys[settled]))]
+        if recent.any():
+            parts.append(self.recent.take(self.recent.keys.searchsorted(keys[recent])))
+        return join(parts) if (recent | settled).all() else join(parts).including(keys)
 
     def pairs_near(self, keys: np.ndarray) -> PairSites:
         """Every known pair of the queries of these sorted keys, and the keys themselves."""

@@ -139,17 +139,26 @@ class Marginals:
     def totals(self) -> np.ndarray:
         """[local predictor, pair]: the means."""
         result = np.empty_like(self.pairs.precision_mean)
-        for k, local_block in enumerate(self.local_blocks):
-            centre = self.variables.centre(k, self.guide.mean)
-            slope = (
-                self.pairs.precision_mean[k]
-                - self.cross_precision[k] @ self.guide.mean
-                - local_block.site_precision * centre
-            )
-            result[k] = centre + local_block.solve(slope)
+        for k in range(len(self.local_blocks)):
+            centre, gradient = self.centre_and_gradient(k)
+            result[k] = centre + self._offsets(k, gradient)
         if (samples := self.guide.samples) is not None:
             result[:, self._seen] = samples.totals[..., self._sample_places].mean((0, 1))
         return result
+
+    def centre_and_gradient(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Local predictor k's prior means, and the gradient of its sites there."""
+        centre = self.variables.centre(k, self.guide.mean)
+        gradient = self.pairs.precision_mean[k] - self.cross_precision[k] @ self.guide.mean
+        return centre, gradient - self.local_blocks[k].site_precision * centre
+
+    def _offsets(self, k: int, gradient: np.ndarray) -> np.ndarray:
+        """The posterior means less the prior means."""
+        return self.local_blocks[k].solve(gradient)
+
+    def _response(self, k: int, weights: np.ndarray | slice, moves: np.ndarray) -> np.ndarray:
+        """[move, pair]: how the totals follow [weight, move] changes of some shared weights."""
+        return -self.local_blocks[k].solve((self._link(k)[:, weights] @ moves).T)
 
     @property
     def local_predictors(self) -> tuple[LinearPredictor, ...]:
@@ -161,15 +170,15 @@ class Marginals:
 
     def marginal(self, k: int, design: sparse.csr_array, common: np.ndarray) -> Gaussian:
         """The moments of local predictor k's totals plus `(design + common) @ weights`."""
-        guide, local_block, link = self.guide, self.local_blocks[k], self._link(k)
+        guide, local_block = self.guide, self.local_blocks[k]
         response = (
             design[:, guide.dense] @ guide.covariance_factor
             + common[guide.dense] @ guide.covariance_factor
         ).T
-        response -= local_block.solve((link[:, guide.dense] @ guide.covariance_factor).T)
+        response += self._response(k, guide.dense, guide.covariance_factor)
         variance = local_block.variance + np.einsum("dp,dp->p", response, response)
         if len(guide.independent):
-            direct = (design - scale_rows(link, local_block.conditional_variance))[
+            direct = (design - scale_rows(self._link(k), local_block.conditional_variance))[
                 :, guide.independent
             ]
             variance += direct.power(2) @ guide.variance[guide.independent]
@@ -183,6 +192,17 @@ class Marginals:
         if self.guide.samples is not None:
             return self._sampled(self.guide.samples, count, rng)
         return self._given(self.guide.draw(count, rng), rng)
+
+    def draw_at(
+        self, weights: np.ndarray, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """As `draw`, with only these sorted shared weights, which can be far cheaper."""
+        shared, totals = self.draw(count, rng)
+        return (shared if len(weights) == shared.shape[1] else shared[:, weights]), totals
+
+    def drawn_for(self, weights: np.ndarray) -> int:
+        """How many shared weights `draw_at` holds in memory for each draw."""
+        return len(self.guide.weights)
 
     def _sampled(
         self, samples: Samples, count: int, rng: np.random.Generator
@@ -209,7 +229,8 @@ class Marginals:
 
     def _own_noise(self, rng: np.random.Generator) -> np.random.Generator:
         """Other pairs, drawn from an equal generator, must get other noise."""
-        return np.random.default_rng([int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()])
+        seed = [int(rng.integers(2**62)), *self.pairs.keys[:1].tolist()]
+        return type(rng)(np.random.PCG64(seed))
 
     def _given(
         self, shared: np.ndarray, rng: np.random.Generator
@@ -218,8 +239,6 @@ class Marginals:
         moved = (shared - self.guide.mean).T
         own = self._own_noise(rng)
         return shared, [
-            self.totals[k]
-            - local_block.solve((self._link(k) @ moved).T)
-            + local_block.noise(count, own)
+            self.totals[k] + self._response(k, slice(None), moved) + local_block.noise(count, own)
             for k, local_block in enumerate(self.local_blocks)
         ]

@@ -19,8 +19,11 @@ from torch import Tensor
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
+from bayesclick.inference.guide.excerpt import marginals_at
 from bayesclick.inference.guide.gaussian import Guide
-from bayesclick.inference.guide.marginals import Marginals, own_latents, own_sites
+from bayesclick.inference.guide.marginals import own_latents, own_sites
+from bayesclick.inference.guide.sites import PairSites
+from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.primitives import Substitution, compose, link, probit
 from bayesclick.inference.program.own_sites import OwnValues
 from bayesclick.inference.program.replay import Replay
@@ -41,6 +44,8 @@ class PosteriorPredictive:
     logged
         Whether the ranker behind the training log also made these rankings. If so, the rank of a
         pair never seen says something of its relevance. A proposed ranking's never does.
+    also
+        The keys of further pairs for `marginals` to cover. `draws` is then joint with its `draw`.
 
     Attributes
     ----------
@@ -48,12 +53,19 @@ class PosteriorPredictive:
         The rows to make batches from.
     """
 
-    def __init__(self, guide: Guide, rows: EncodedLog, logged: bool) -> None:
+    def __init__(
+        self, guide: Guide, rows: EncodedLog, logged: bool, also: np.ndarray | None = None
+    ) -> None:
         rows = guide.completed(rows, learning=False)
-        self.guide, pairs = guide.reaching(rows), guide.pairs_near(rows.keys)
-        if guide.components:
-            pairs = pairs.described_by(rows, guide.pair_feature_names, unseen_only=True)
-        self.marginals = Marginals(self.guide, pairs, logged * guide.usual_ranks.reliability)
+        self.guide, self._draws_all_weights = guide.reaching(rows), also is not None
+
+        def prepare(pairs: PairSites) -> tuple[Guide, PairSites]:
+            if guide.components:
+                pairs = pairs.described_by(rows, guide.pair_feature_names, unseen_only=True)
+            return self.guide, pairs
+
+        keys = rows.keys if also is None else np.union1d(rows.keys, also)
+        self.marginals = marginals_at(guide, keys, prepare, logged * guide.usual_ranks.reliability)
         self.places = np.searchsorted(self.marginals.pairs.keys, rows.keys)
         unseen = self.marginals.pairs.counts[0, self.places] == 0
         self.rows, self.reranks = rows, logged and bool(unseen.any())
@@ -66,13 +78,15 @@ class PosteriorPredictive:
     def _tables(
         self,
         predictor: LinearPredictor,
+        weights: Weights,
         shared: np.ndarray,
         totals: list[np.ndarray],
         rng: np.random.Generator | None,
     ) -> Tables:
+        """`shared` is [..., weight] values of these `weights`."""
         terms = [*predictor.direct_terms]
         terms += [t for t in predictor.centre_terms if self.reranks and t.name == USUAL_RANK.name]
-        tables = self.guide.weights.tables(predictor, terms, self.rows, shared)
+        tables = weights.tables(predictor, terms, self.rows, shared)
         for term in () if predictor.local else predictor.component_terms:
             component = self.guide.components[predictor.table(term)]
             tables[term] = (
@@ -86,11 +100,13 @@ class PosteriorPredictive:
 
     @cached_property
     def _moments(self) -> dict[str, Tables]:
-        shared = np.stack([self.guide.mean, self.guide.conditional_variance])
+        guide = self.guide
+        if (shared := guide.memo.get("moments")) is None:
+            shared = guide.memo["moments"] = np.stack([guide.mean, guide.conditional_variance])
         local = zip(self.marginals.totals, self.marginals.local_blocks, strict=True)
         totals = [np.stack([mean, local_block.variance]) for mean, local_block in local]
         return {
-            predictor.name: self._tables(predictor, shared, totals, None)
+            predictor.name: self._tables(predictor, guide.weights, shared, totals, None)
             for predictor in self.guide.predictors
         }
 
@@ -118,12 +134,21 @@ class PosteriorPredictive:
         values = own_values(self.guide, count, np.random.default_rng(0))
         return Replay([answer] * count, values, averaged=True)
 
-    def draws(self, count: int, rng: np.random.Generator) -> Substitution:
-        """Gives [count, page, rank] joint draws, the same in every batch."""
+    def draws(
+        self, count: int, rng: np.random.Generator, normals: np.random.Generator | None = None
+    ) -> Substitution:
+        """Gives [count, page, rank] joint draws, the same in every batch.
+
+        `normals` takes the place of `rng` for the Gaussian over pairs and shared weights.
+        """
         own = own_values(self.guide, count, deepcopy(rng))
-        shared, totals = self.marginals.draw(count, rng)
+        weights, used = self.guide.weights, np.arange(len(self.guide.weights))
+        if not self._draws_all_weights:
+            used = np.unique(weights.reached(self.guide.predictors, self.rows))
+            weights = Weights(weights.terms, weights.keys[used])
+        shared, totals = self.marginals.draw_at(used, count, normals or rng)
         tables = {
-            predictor.name: self._tables(predictor, shared, totals, rng)
+            predictor.name: self._tables(predictor, weights, shared, totals, rng)
             for predictor in self.guide.predictors
         }
         if not own:

@@ -20,6 +20,8 @@ from bayesclick.inference.terms import USUAL_RANK_CENTRE
 
 def widened(matrix: sparse.csr_array, rows: int, columns: int) -> sparse.csr_array:
     """The matrix with empty rows and columns added."""
+    if matrix.shape == (rows, columns):
+        return matrix
     starts = matrix.indptr
     if rows > matrix.shape[0]:
         starts = np.pad(starts, (0, rows - matrix.shape[0]), "edge")

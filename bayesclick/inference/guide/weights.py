@@ -7,7 +7,6 @@ from itertools import combinations_with_replacement
 from typing import TypeVar
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 from torch import Tensor
 
@@ -48,21 +47,35 @@ class Weights:
         return self.keys & (1 << _CODE_BITS) - 1
 
     @cached_property
-    def _index(self) -> pd.Index:
-        return pd.Index(self.keys)
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted keys and their numbers, with a last key that no search passes."""
+        order = np.argsort(self.keys, kind="stable")
+        return np.append(self.keys[order], np.iinfo(np.int64).max), np.append(order, -1)
 
     def find(self, table: str, codes: np.ndarray) -> np.ndarray:
         """The numbers of some of a table's weights; -1 for any that it does not have."""
-        return self._index.get_indexer(
-            list(self.terms).index(table) << _CODE_BITS | codes.astype(np.int64)
-        )
+        keys, numbers = self._index
+        wanted = list(self.terms).index(table) << _CODE_BITS | codes.astype(np.int64)
+        places = keys.searchsorted(wanted)
+        return np.where(keys[places] == wanted, numbers[places], -1)
+
+    def reached(self, predictors: Iterable[LinearPredictor], rows: EncodedLog) -> np.ndarray:
+        """The numbers of the weights that these rows can reach; -1 for any that it lacks."""
+        found = [
+            self.find(table, term.levels(rows)) if table in self.terms else np.array([-1])
+            for table, term in _shared_terms(predictors).items()
+        ]
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def covers(self, predictors: Iterable[LinearPredictor], rows: EncodedLog) -> bool:
+        return bool(len(self)) and self.reached(predictors, rows).min(initial=0) >= 0
 
     def members(self, table: str) -> np.ndarray:
         return np.flatnonzero(self.table_of == list(self.terms).index(table))
 
     def extend(self, predictors: Iterable[LinearPredictor], rows: EncodedLog) -> "Weights":
         """With every weight that these rows can reach."""
-        terms = {h.table(t): t for h in predictors for t in (*h.centre_terms, *h.direct_terms)}
+        terms = _shared_terms(predictors)
         known, keys = Weights(self.terms | terms, self.keys), [self.keys]
         for table, term in terms.items():
             codes = term.levels(rows).astype(np.int64)
@@ -137,6 +150,10 @@ class Weights:
             for term in predictor.direct_terms:
                 total[:, self.find(predictor.table(term), term.levels(rows))] += sums(term)
         return total
+
+
+def _shared_terms(predictors: Iterable[LinearPredictor]) -> dict[str, Term]:
+    return {p.table(t): t for p in predictors for t in (*p.centre_terms, *p.direct_terms)}
 
 
 def weighted_square(design: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -191,7 +191,7 @@ class Program(ABC):
         """Columns that the program reads from `pages` itself, which its `encode` must supply."""
         return ()
 
-    @property
+    @cached_property
     def features(self) -> tuple[str, ...]:
         """Every feature column that the program's terms need."""
         terms = [

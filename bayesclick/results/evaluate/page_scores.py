@@ -11,7 +11,6 @@ from torch import Tensor
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.base import PageDistribution
-from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.state import FitState
 from bayesclick.results import arviz_compat
@@ -64,15 +63,10 @@ def _blocks(
     draws, rng = available(fit.guide, draws), np.random.default_rng(seed)
     for which in page_blocks(rows, draws):
         predictive = PosteriorPredictive(fit.guide, rows.take(which), logged=True)
-        if stratified and not fit.guide.chains:
-            predictive.marginals = _Stratified(
-                predictive.guide,
-                predictive.marginals.pairs,
-                predictive.guide.usual_ranks.reliability,
-            )
+        normals = _Strata(rng.bit_generator) if stratified and not fit.guide.chains else None
         values, floored = np.empty((draws, len(which)), np.float32), np.empty(len(which), bool)
         for pages, clicks in distributions(
-            fit, predictive, predictive.draws(draws, rng), torch.float32, draws
+            fit, predictive, predictive.draws(draws, rng, normals), torch.float32, draws
         ):
             each, floored[pages.which] = log_likelihood(clicks, pages)
             values[:, pages.which] = each.numpy()
@@ -80,19 +74,12 @@ def _blocks(
 
 
 class _Strata(np.random.Generator):
-    """A Latin hypercube: down each column, one value from each equally likely slice of a normal."""
+    """A Latin hypercube: down each column, one value from each equally likely slice of a normal.
+
+    An average over 32 such draws is worth hundreds of independent ones.
+    """
 
     def standard_normal(self, size: Any) -> np.ndarray:  # type: ignore[override]
         middles = ndtri((np.arange(size[0]) + 0.5) / size[0])
         values = np.tile(middles / middles.std(), (size[1], 1))
         return self.permuted(values, axis=1, out=values).T
-
-
-class _Stratified(Marginals):
-    """The same Gaussian. An average over 32 of its draws is worth hundreds of independent ones."""
-
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
-        return super().draw(count, _Strata(rng.bit_generator))
-
-    def _own_noise(self, rng: np.random.Generator) -> np.random.Generator:
-        return rng

@@ -29,7 +29,6 @@ from scipy.special import ndtr, ndtri
 from bayesclick.data.arrays import unique_inverse
 from bayesclick.data.encoded import EncodedLog, queries_of
 from bayesclick.data.pages import batches
-from bayesclick.inference.guide.adjusted import Adjustable
 from bayesclick.inference.guide.marginals import table_means
 from bayesclick.inference.program.inputs import page_of_rows
 from bayesclick.inference.program.replay import click_distribution
@@ -38,6 +37,7 @@ from bayesclick.inference.terms import USUAL_RANK, USUAL_RANK_CENTRE
 from bayesclick.results import at_top
 from bayesclick.results.evaluate.page_scores import log_likelihood
 from bayesclick.results.prediction import BATCH_RESULTS
+from bayesclick.results.rankers.adjusted import Adjustable
 
 # The directions in which pairs may move, with the prior standard deviation of each coefficient.
 # After the shift come the same for a variance that all pairs have, as after a drift; the logged

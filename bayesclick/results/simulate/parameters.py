@@ -15,7 +15,6 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.pages import Pages
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
-from bayesclick.inference.guide.adjusted import Slope
 from bayesclick.inference.guide.fixed_draw import FixedDraw
 from bayesclick.inference.guide.predictive import own_values
 from bayesclick.inference.primitives import compose, link
@@ -24,6 +23,7 @@ from bayesclick.inference.program.own_sites import OwnValues
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import LinearPredictor, Term
 from bayesclick.results.evaluate import labels
+from bayesclick.results.rankers.adjusted import Slope
 
 ByPlace = Callable[[np.ndarray, np.ndarray], Any]
 """(ranks, the rank of the last click above each, or 0) -> probabilities."""
