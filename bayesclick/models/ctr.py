@@ -153,6 +153,7 @@ class CTR(Model):
             fields=fields,
             config=self._config(),
             additive=self.backbone == "lr",
+            deep=self.backbone not in ("fm", "fwfm", "fmfm", "deepfm"),
             sampling_offset=-math.log(self.negative_rate),
         )
         return BIAS.prior(0.0, 3.0), term

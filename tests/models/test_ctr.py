@@ -94,6 +94,10 @@ def test_each_backbone_finds_the_interactions(backbone):
     assert regret(fit(small(backbone), valid=VALID)) < 0.03
 
 
+def test_a_deep_backbone_that_is_stuck_beside_the_main_effects_is_trained_alone():
+    assert regret(fit(small("ipnn", penalty=80), valid=VALID)) < 0.02
+
+
 def test_lr_matches_logistic_regression_and_misses_the_interactions():
     design = torch.tensor(pd.get_dummies(TRAIN.astype({"user": str})).to_numpy(float))
     click, design = design[:, 1], torch.cat([(design[:, :1] - 10) / 3, design[:, 2:]], 1)

@@ -9,8 +9,11 @@ a table without interactions that happens by chance about one time in 100 (Ville
 
 Where interactions dominate, main effects that were fitted without them are far off, and hold the
 backbone back. The backbone is then trained alone, and the main effects fit what it leaves.
+A deep backbone that found nothing is tried alone too: with the main effects taken out it starts at
+a saddle, where the penalty can take its vectors to zero.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -48,11 +51,14 @@ class Fields(Network):
     ----------
     additive
         Whether there is no backbone beside the main effects.
+    deep
+        Whether the backbone has to learn to multiply its fields, where an FM starts with products.
     sampling_offset
         What downsampling has added to the log odds of the rows that are fitted.
     """
 
     additive: bool = False
+    deep: bool = False
     sampling_offset: float = 0.0
 
     def component(self, arrays: dict[str, np.ndarray]) -> "FieldModel":  # type: ignore[override]
@@ -179,11 +185,11 @@ class FieldModel(Component):
         fitted = start._with_main_effects(rows, outputs * self.uses_network)
         if not self.term.additive:
             fitted, dominant = fitted._with_backbone(target, outputs)
-            if dominant:
-                network = self.network.fit(start._backbone_target(target)[0])
-                fitted = replace(fitted, network=network, main=None)
+            stuck = self.term.deep and self.network.module is None and not fitted.uses_network
+            if dominant or stuck:
+                fitted = fitted._with_backbone_alone(start, target, dominant)
             outputs = fitted.network.at(rows)[0]
-            if dominant:
+            if fitted.main is None:
                 fitted = fitted._with_main_effects(rows, outputs)
         return fitted._with_uncertainty(rows, outputs, target.rng)
 
@@ -225,6 +231,18 @@ class FieldModel(Component):
             gain = latest if (latest := (without - best) * checked) > _DECISIVE else gain
         fitted = replace(self, network=network, network_gain=gain)
         return fitted, fitted.uses_network and best < enough
+
+    def _with_backbone_alone(
+        self, start: "FieldModel", target: RowTarget, dominant: bool
+    ) -> "FieldModel":
+        """With a backbone trained from `start`, and no main effects, if that is better."""
+        # A copy of the generator holds out the same rows for both.
+        *_, without, checked = self._backbone_target(replace(target, rng=deepcopy(target.rng)))
+        network = start.network.fit(start._backbone_target(target)[0])
+        gain = self.network_gain if dominant else (without - float(network.losses.min())) * checked
+        if gain <= _DECISIVE:
+            return self
+        return replace(self, network=network, network_gain=gain, main=None)
 
     def _with_uncertainty(
         self, rows: EncodedLog, outputs: np.ndarray, rng: np.random.Generator
