@@ -134,8 +134,11 @@ def _slopes_differ(fit: FitState, rows: EncodedLog, marginal: np.ndarray) -> boo
 
     of_row = rows.keys[rows.columns["pair"]]
     pair = np.searchsorted(keys, of_row).clip(max=len(keys) - 1)
-    offset = (np.log(rows.columns["rank"]) - usual[pair]) * (keys[pair] == of_row)
-    beyond_power_law = (marginal - rate[pair] * (1 + decay * offset)) * offset
+    offset = np.log(rows.columns["rank"]) - usual[pair]
+    # Measured from where the clicks lie, the sum does not depend on the pair's level, which a
+    # discounted posterior has partly forgotten.
+    from_clicks = (offset - decay * (information / clicks)[pair]) * (keys[pair] == of_row)
+    beyond_power_law = (marginal - rate[pair] * (1 + decay * offset)) * from_clicks
     pages = pairs.counts[0].sum() / rows.starts[-1] * len(rows)
 
     level, query = np.log(rate) - decay * usual, np.unique(queries_of(keys), return_inverse=True)[1]

@@ -43,6 +43,12 @@ def test_a_model_is_quiet_on_its_own_users(model, world):
     assert not model().fit(log_of(world)).notes
 
 
+def test_forgetting_old_pages_is_no_contradiction():
+    log = simulate("pbm", 30_000, 600).log
+    post = bc.PBM().fit(log[log["page"] < 27_000])
+    assert not post.update(log[log["page"] >= 27_000], discount=0.05).notes
+
+
 def test_drift_is_noticed_and_the_note_is_saved(tmp_path):
     post = bc.PBM().fit(simulate(replace(WORLDS["drift"], drift=0.2), 15_000, 40).log)
     post.save(tmp_path / "post")
