@@ -42,6 +42,7 @@ def main():
         "backbone": bc.UBM(backbone=bc.CTR("fm", **small)),
         "CTR": bc.CTR("fm", contrastive=bc.CL4CTR(), **small),
         "CRF-quadratic": bc.CRF("quadratic", base="ctr"),
+        "CRF-matrix": bc.CRF("linear", base="ctr", features=["kind", "price"], text="text"),
         "CRF-linear": bc.CRF("linear", base="ctr"),
         "CRF-similarity": bc.CRF("similarity", features="kind"),
         "CRF-positional": bc.CRF(
