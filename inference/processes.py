@@ -25,9 +25,12 @@ def measure(python, script, cores, *arguments, timeout=None):
 
 def report(**figures):
     """The other side of `measure`. Adds this process's peak memory."""
+    print("\n" + json.dumps(figures | {"mib": peak_mib()}))
+
+
+def peak_mib():
     with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-    print("\n" + json.dumps(figures | {"mib": round(peak / 1024)}))
+        return round(next(int(x.split()[1]) for x in status if x.startswith("VmHWM")) / 1024)
 
 
 def timed(function, *arguments, **options):

@@ -1,6 +1,6 @@
-"""Large logs: each call's time, logs beyond memory, small updates, and two processes.
+"""Large logs: each call's time, logs beyond memory, small updates, and many processes.
 
-python inference/scale.py [calls] [streaming] [updates] [shards]
+python inference/scale.py [calls] [streaming] [updates] [shards] [counts]
 """
 
 import json
@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +51,7 @@ def streaming(scratch):
     """A fit from a folder of Parquet files, with 20,000 queries of 20 documents."""
     write_parts(scratch / "log", 40, 20_000)
     header("Model", "Pages", "Pairs", "Seconds", "Peak MiB", "Bytes kept a pair")
-    for name in ("PBM", "DBN", "GCM"):
+    for name in ("PBM", "DBN", "GCM", "Unified"):
         for files in ("00[1-4].parquet", "*.parquet"):
             found = measure(sys.executable, __file__, 2, "--fit", name, scratch / "log" / files)
             sizes = f"{found['pages']:,}", f"{found['pairs']:,}", f"{found['seconds']:.1f}"
@@ -81,35 +80,56 @@ def updates(_):
             row(name, f"{10 * queries:,}", f"{np.median(seconds):.2f}", f"{max(seconds):.2f}")
 
 
+def _shared(name, folder, processes):
+    """The figures of `shares.py`, in so many processes of one thread each."""
+    job = [Path(__file__).with_name("shares.py"), name, folder, folder.with_suffix(".parquet")]
+    if processes == 1:
+        return measure(sys.executable, job[0], 1, *job[1:])
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=1", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *torchrun, f"--nproc-per-node={processes}", *map(str, job)]
+    done = subprocess.run(
+        command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, check=True
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def shards(scratch):
-    """One process on one core, and two under torchrun: 2M pages, from memory and from Parquet."""
+    """One process on one core, and two under torchrun: 2M pages in a folder of Parquet files."""
     write_parts(scratch / "log", 4, 20_000)
-    header("Model", "From", "One, s", "Two, s", "Ratio", "Held-out: one, two")
-    for name, source in product(("DBN", "GCM"), ("DataFrame", "Parquet")):
-        job = ["--fit", name, str(scratch / "log"), str(scratch / "log.parquet"), source]
-        one = measure(sys.executable, __file__, 1, *job)
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        done = subprocess.run([*torchrun, __file__, *job], capture_output=True, check=True)
-        two = json.loads(done.stdout.splitlines()[-1])
+    header("Model", "One, s", "Two, s", "Ratio", "Held-out: one, two")
+    for name in ("DBN", "Unified"):
+        one, two = (_shared(name, scratch / "log", processes) for processes in (1, 2))
         seconds = one["seconds"], two["seconds"], one["seconds"] / two["seconds"]
-        scores = f"{one['score']:.5f}, {two['score']:.5f}"
-        row(name, source, *(f"{x:.2f}" for x in seconds), scores)
+        row(name, *(f"{x:.2f}" for x in seconds), f"{one['score']:.5f}, {two['score']:.5f}")
 
 
-def fit_and_report(name, path, test=None, source="Parquet"):
+def counts(scratch):
+    """The most that any process of a DBN's fit of 1M pages does, and holds beyond its libraries."""
+    write_parts(scratch / "log", 2, 20_000)
+    columns = {
+        "decoded": "Values decoded",
+        "encoded": "Results encoded",
+        "fitted": "Results fitted",
+    }
+    columns |= {"pairs": "Pairs held", "mib": "Peak MiB"}
+    header("Processes", *columns.values(), "CPU, s", "Longest path, s", "Held-out")
+    for processes in (1, 2, 4, 8):
+        found = _shared("DBN", scratch / "log", processes)
+        seconds = (f"{found[key]:.1f}" for key in ("cpu", "path"))
+        row(processes, *(f"{found[key]:,}" for key in columns), *seconds, f"{found['score']:.5f}")
+
+
+def fit_and_report(name, path):
     model = bc.GCM(doc="brand") if name == "GCM" else getattr(bc, name)()
-    log = path if source == "Parquet" else pd.read_parquet(path)
-    post, seconds = timed(model.fit, log, distributed="RANK" in os.environ, progress=False)
-    if os.environ.get("RANK", "0") == "0":
-        with tempfile.TemporaryDirectory() as folder:
-            post.save(saved := Path(folder) / "saved")
-            sizes = {"bytes": saved.stat().st_size, "pairs": len(post.state.guide.all_pairs())}
-        score = test and post.score(test)["log_likelihood"]
-        report(seconds=seconds, pages=post.state.pages, score=score, **sizes)
+    post, seconds = timed(model.fit, path, progress=False)
+    with tempfile.TemporaryDirectory() as folder:
+        post.save(saved := Path(folder) / "saved")
+        sizes = {"bytes": saved.stat().st_size, "pairs": len(post.state.guide.all_pairs())}
+    report(seconds=seconds, pages=post.state.pages, **sizes)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, streaming, updates, shards)}
+    parts = {part.__name__: part for part in (calls, streaming, updates, shards, counts)}
     if sys.argv[1:2] == ["--fit"]:
         fit_and_report(*sys.argv[2:])
         sys.exit()

@@ -42,7 +42,9 @@ def representatives(places: np.ndarray, count: int) -> np.ndarray:
 def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """`arange(start, stop)` for each pair, joined."""
     sizes = stops - starts
-    return np.repeat(stops - sizes.cumsum(), sizes) + np.arange(sizes.sum())
+    rows = np.repeat(stops - sizes.cumsum(), sizes)
+    rows += np.arange(len(rows))
+    return rows
 
 
 def run_starts(ordered: np.ndarray) -> np.ndarray:

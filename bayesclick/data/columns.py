@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -181,6 +182,7 @@ def looks_like_role(name: str) -> bool:
     return any(plain(name) in each for each in _LOOKALIKES.values())
 
 
+@lru_cache(4096)  # every role is looked for in every batch
 def plain(name: str) -> str:
     """A column's name without its letter case and spacing."""
     return "_".join(str(name).casefold().replace("-", " ").split())

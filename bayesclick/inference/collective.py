@@ -3,11 +3,12 @@
 import atexit
 import os
 import pickle
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from bayesclick.team import Team
 T = TypeVar("T")
 
 TIMEOUT_VARIABLE, _TIMEOUT_SECONDS = "BAYESCLICK_TIMEOUT_SECONDS", "600"
+_HEAD_BYTES = 496
+_HEAD = f"qq{_HEAD_BYTES}s"
 
 
 class Collective(Team):
@@ -73,8 +76,10 @@ class ProcessCollective(Collective):
             dist.init_process_group("gloo", timeout=timedelta(seconds=self.seconds))
             atexit.register(dist.destroy_process_group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        with self._failing_clearly():
-            self.group = _own_group(dist.group.WORLD, self.seconds)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return _own_group(dist.group.WORLD, self.seconds)
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
         total = torch.tensor(values, dtype=torch.float64)
@@ -86,17 +91,23 @@ class ProcessCollective(Collective):
         others = {id(value): value for i, value in enumerate(values) if i != self.rank}
         pickled = {key: pickle.dumps(value, protocol=5) for key, value in others.items()}
         sent = [b"" if i == self.rank else pickled[id(value)] for i, value in enumerate(values)]
-        sent_sizes, sizes = [len(each) for each in sent], torch.empty(self.size, dtype=torch.int64)
+        del pickled
+        # The first message has the length of the value and its start, which is often all of it.
+        longest = max(map(len, sent))
+        heads = [struct.pack(_HEAD, longest, len(each), each) for each in sent]
+        heads = self._swapped(heads, [struct.calcsize(_HEAD)] * self.size)
+        longests, sizes, received = zip(*(struct.unpack(_HEAD, x) for x in heads), strict=True)
+        if max(longests) > _HEAD_BYTES:
+            received = self._swapped(sent, sizes)
+        return [values[i] if i == self.rank else pickle.loads(x) for i, x in enumerate(received)]
+
+    def _swapped(self, sent: Sequence[Any], sizes: Sequence[int]) -> Any:
+        """The bytes that each member has for this one, whose `sizes` are known."""
         data = torch.from_numpy(np.frombuffer(bytearray().join(sent), np.uint8))
-        del pickled, sent
+        received = torch.empty(sum(sizes), dtype=torch.uint8)
         with self._failing_clearly():
-            dist.all_to_all_single(sizes, torch.tensor(sent_sizes), group=self.group)
-            received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
-            dist.all_to_all_single(received, data, sizes.tolist(), sent_sizes, group=self.group)
-        return [
-            values[i] if i == self.rank else pickle.loads(part.numpy().data)
-            for i, part in enumerate(received.split(sizes.tolist()))
-        ]
+            dist.all_to_all_single(received, data, sizes, list(map(len, sent)), group=self.group)
+        return [part.numpy().data for part in received.split(sizes)]
 
     @contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -114,6 +125,7 @@ class ProcessCollective(Collective):
 @cache
 def _own_group(world: object, seconds: float) -> dist.ProcessGroup:
     """A group on the CPU with our time limit, whichever backend and limit the `world` has."""
+    atexit.register(_own_group.cache_clear)  # a group that outlives Python aborts the process
     return dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
 
 

@@ -1,5 +1,7 @@
 """Streaming variational Bayes: the posterior after one chunk is the prior of the next."""
 
+import ctypes
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -18,6 +20,7 @@ from bayesclick.inference.memory.likeness import Likeness
 from bayesclick.inference.options import FitOptions
 from bayesclick.inference.sharding import pooled_shares, update_sharded
 from bayesclick.inference.state import FitState
+from bayesclick.inference.threads import cores
 from bayesclick.team import ALONE, Team
 
 SAMPLE_RESULTS = 10_000
@@ -104,10 +107,25 @@ def learn(
             pooled.append(rows)
         del log, rows
         if team.total(sum(chunk.starts[-1] for chunk in pooled)) >= _POOLED_RESULTS:
+            pa.default_memory_pool().release_unused()  # or the reader's buffers add to the peak
             fit, discount = _updated(fit, pooled, options, discount, valid), 1.0
+            _release_freed_memory()
             yield fit, (yielded := count)
     if count > yielded:
         yield _updated(fit, pooled, options, discount, valid) if pooled else fit, count
+
+
+def _release_freed_memory() -> None:
+    """Hand back what an update's threads have freed.
+
+    glibc keeps it for those threads alone, so the next chunk's reader and threads would add to it.
+    """
+    if (
+        sys.platform == "linux"
+        and cores() > 1
+        and hasattr(libc := ctypes.CDLL(None), "malloc_trim")
+    ):
+        libc.malloc_trim(0)
 
 
 def _updated(
@@ -122,7 +140,6 @@ def _updated(
         options = replace(options, valid=fit.model.encode(fit.encoder, valid)[1])
     team, rows = options.collective, pooled_shares(chunks, options.collective)
     chunks.clear()
-    pa.default_memory_pool().release_unused()  # or the reader's buffers add to the peak
     rng = np.random.default_rng([*options.seed, fit.pages])
     report, guide, elbo, converged = Counter(fit.report), fit.guide, [], fit.converged
     replay_buffer, learning = _replay_buffer(fit, rows, options, discount), rows

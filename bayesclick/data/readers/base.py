@@ -88,6 +88,10 @@ class Batches(ABC):
     def read(self, only: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One pass. With `only`, no columns but those of these roles and `ORIGIN` need be there."""
 
+    def least_rows(self) -> int:
+        """About how many rows there are at least, as far as that is known without a pass."""
+        return 0
+
     def to_log(
         self, table: pa.Table, found_base: int | None = None, overlapping: bool = False
     ) -> ClickLog:

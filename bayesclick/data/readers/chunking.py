@@ -7,6 +7,7 @@ from contextlib import closing
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bayesclick.data.ids import as_values, changes
 from bayesclick.data.log import ClickLog
@@ -29,7 +30,8 @@ def chunked(batches: Batches, rows: int) -> Iterator[ClickLog]:
     if batches.whole_pages:
         yield from _in_sequence(batches, batches.read(), None, rows)
         return
-    held = _at_most(batches.read(), rows)
+    # Even of a log that is known to be larger, one batch is read, to find its columns.
+    held = _at_most(batches.read(), rows if batches.least_rows() <= rows else 0)
     if held is not None:
         yield _in_memory(batches, held)
         return
@@ -84,17 +86,37 @@ def to_log(batches: Batches, tables: list[pa.Table], found: Survey | None) -> Cl
     if not found.reused_ids:
         log = batches.to_log(table, base, found.overlapping)
     else:
-        name, written = str(batches.roles.page), page_column(batches, table)
-        ids = found.distinct_pages(table, written, list(batches.reading.files))
-        table = table.set_column(table.column_names.index(name), name, ids)
-        log = batches.to_log(table, base, found.overlapping)
-        firsts = log.starts[:-1]  # the table's first row of each page
-        if log.order is not None:
-            firsts = log.placed(np.arange(len(table))).source_rows[firsts]
-        log.written_ids = as_values(written.take(firsts))
-        log.page_files = found.owners(table.select([ORIGIN]).take(firsts))
+        log = _with_reused_ids(batches, table, found, base)
     if found.bases is not None:
         log.first_rank = None
+    return log
+
+
+def _with_reused_ids(
+    batches: Batches, table: pa.Table, found: Survey, base: int | None
+) -> ClickLog:
+    """The log of files whose page ids start again, with its pages named ``file:id``."""
+    name, written = str(batches.roles.page), page_column(batches, table)
+
+    def log_under(ids: pa.Array) -> ClickLog:
+        renamed = table.set_column(table.column_names.index(name), name, ids)
+        return batches.to_log(renamed, base, found.overlapping)
+
+    def names(owners: np.ndarray, ids: pa.Array) -> pa.Array:
+        text = pa.large_string()
+        files = pa.array(list(batches.reading.files), text).take(owners)
+        return pc.binary_join_element_wise(files, ids.cast(text), pa.scalar(":", text))
+
+    try:
+        log = log_under(found.distinct_pages(table, written))
+    except DataError:  # a name for each row is slow, but the message needs one
+        log = log_under(names(found.owners(table), written))
+    firsts = log.starts[:-1]  # the table's first row of each page
+    if log.order is not None:
+        firsts = log.placed(np.arange(len(table))).source_rows[firsts]
+    log.written_ids = as_values(written.take(firsts))
+    log.page_files = found.owners(table.select([ORIGIN]).take(firsts))
+    log.page_ids = names(log.page_files, log.written_ids)
     return log
 
 

@@ -77,18 +77,16 @@ class Survey:
         """The file in which each row's page began."""
         origin = origins(table)
         file = origin >> FILE_SHIFT
+        if not self.head_end.any():
+            return file
         return np.where(origin <= self.head_end[file], self.head_owner[file], file)
 
-    def distinct_pages(self, table: pa.Table, page: pa.Array, files: list[str]) -> pa.Array:
-        """Page ids as ``file:id``, so that ids which start again stay apart."""
-        ids = encode(page)
-        pages = encode(pa.array(self.owners(table) * len(ids.values) + ids.codes))
-        file, code = np.divmod(pages.values.to_numpy(), len(ids.values))
-        text = pa.large_string()
-        labels = pc.binary_join_element_wise(
-            pa.array(files, text).take(file), ids.values.take(code).cast(text), pa.scalar(":", text)
-        )
-        return pa.DictionaryArray.from_arrays(pages.codes, labels)
+    def distinct_pages(self, table: pa.Table, page: pa.Array) -> pa.Array:
+        """A number for each row's page, so that ids which start again stay apart."""
+        ids, numbers = encode(page), self.owners(table)
+        numbers *= len(ids.values)
+        numbers += ids.codes
+        return pa.array(numbers)
 
 
 def page_column(batches: Batches, table: pa.Table) -> pa.Array:
@@ -194,13 +192,16 @@ def survey(batches: Batches, passes: Passes | None = None, team: Team = ALONE) -
             buffered.append(sharing.own(kept[:, :-1]))
             waiting += buffered[-1].shape[1]
             if waiting > _RUNS_BUFFERED:
-                _flush(buffered, spill, _BUCKETS)
+                _flush(buffered, spill)
                 waiting = 0
         if last is not None and not found.scattered:
             buffered.append(sharing.own(last[:, None]))
-            _flush(buffered, spill, _BUCKETS if spill.buckets() else 1)
+            if spill.buckets():
+                _flush(buffered, spill)
+            else:
+                sharing.add(*np.concatenate(buffered, axis=1))
             for bucket in spill.buckets():
-                sharing.add(pa.concat_tables(spill.read(bucket)))
+                sharing.add(*(x.to_numpy() for x in pa.concat_tables(spill.read(bucket)).columns))
         sharing.join()
         found.scattered |= sharing.within_a_file
         if sharing.colliding:
@@ -241,13 +242,14 @@ class _Sharing:
         self.pages = np.sum(team.all_gather(self.pages), 0)
         self.sample = [ids for sample in team.all_gather(self.sample) for ids in sample]
 
-    def add(self, bucket: pa.Table) -> None:
-        ids, files, bits = (each.to_numpy() for each in bucket.columns)
+    def add(self, ids: np.ndarray, files: np.ndarray, bits: np.ndarray) -> None:
         files = files.astype(np.int64)
         self.pages += np.bincount(files, minlength=len(self.pages))
         if not has_repeats(ids):
             return
-        order = np.argsort(ids, kind="stable")
+        order = np.argsort(
+            ids.view(np.int64) + files
+        )  # by id and then by file: hashes lie far apart
         ids, files, bits = ids[order], files[order], bits[order]
         in_file = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (files[1:] != files[:-1])))
         self.within_a_file |= len(in_file) < len(ids)
@@ -332,7 +334,9 @@ def _rank_column(batches: Batches, table: pa.Table) -> np.ndarray:
         )
 
 
-def _flush(buffered: list[np.ndarray], spill: Spill, buckets: int) -> None:
+def _flush(buffered: list[np.ndarray], spill: Spill) -> None:
     batch = np.concatenate(buffered, axis=1)
-    spill.add(pa.table(list(batch), ["id", "file", "ranks"]), (batch[0] % buckets).astype(np.int64))
+    spill.add(
+        pa.table(list(batch), ["id", "file", "ranks"]), (batch[0] % _BUCKETS).astype(np.int64)
+    )
     buffered.clear()

@@ -78,6 +78,16 @@ class Tables(Batches):
                 yield table
             self.reading.report[NO_ROWS] += not rows
 
+    @property
+    def all_parquet(self) -> bool:
+        readers = map(self.reader_for, self.reading.files.values())
+        return all(getattr(reader, "func", None) is parquet.read for reader in readers)
+
+    def least_rows(self) -> int:
+        return (
+            sum(map(parquet.record_count, self.reading.files.values())) if self.all_parquet else 0
+        )
+
     def read_part(
         self, records: dict[int, range], only: Sequence[str] | None = None
     ) -> Iterator[pa.Table]:

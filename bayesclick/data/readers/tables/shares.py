@@ -31,17 +31,12 @@ _LAST_BYTES = 1 << 16  # of a file: its footer, with the sizes and ranges of its
 
 def shared(batches: Batches, rows: int, team: Team) -> Iterator[ClickLog]:
     """This member's share of each chunk; or whole chunks, if the log cannot be read in shares."""
-    if team.size > 1 and isinstance(batches, Tables) and _all_parquet(batches):
+    if team.size > 1 and isinstance(batches, Tables) and batches.all_parquet:
         files = _Files(batches, team)
         if (found := files.surveyed(rows)) is not None:
             yield from files.chunks(found, rows)
             return
     yield from chunked(batches, rows)
-
-
-def _all_parquet(batches: Tables) -> bool:
-    readers = map(batches.reader_for, batches.reading.files.values())
-    return all(getattr(reader, "func", None) is parquet.read for reader in readers)
 
 
 class _Files:
