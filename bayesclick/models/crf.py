@@ -169,6 +169,11 @@ class CRF(Model):
         return self.target == "click" and self.version > 1
 
     @property
+    def coupled_places(self) -> int | None:
+        """The top places, whose outcomes are independent of all below; None if there are none."""
+        return COUPLED_PLACES if self.version > 1 else None
+
+    @property
     def _paired(self) -> tuple[str, ...]:
         """The columns of X, over which the linear kind takes pair features."""
         if self.kind != "linear":

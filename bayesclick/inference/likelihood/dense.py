@@ -8,6 +8,7 @@ inverse inclusion probability (Horvitz and Thompson 1952).
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,13 +24,24 @@ from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.weights import MAX_DENSE
 from bayesclick.inference.likelihood.base import Evaluation, Likelihood, Normal
 from bayesclick.inference.primitives import Observation, compose, link, run
-from bayesclick.inference.terms import LinearPredictor
+from bayesclick.inference.terms import LinearPredictor, Matrix
 
 _FINITE_DIFFERENCE = 1e-6
 _NUMBERS_AT_ONCE = 250_000
 _PAGES_A_WEIGHT = 1500  # from which its curvature is estimated, to a few percent
 
 _Batch = tuple[Pages, Tensor]  # and how many pages each stands for
+
+
+@dataclass(frozen=True, eq=False)
+class _Top(Pages):
+    """The first `places` results of each page."""
+
+    places: int = 1
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return Pages(self.rows, self.which).lengths.clip(0, self.places)
 
 
 @dataclass(frozen=True)
@@ -53,17 +65,28 @@ class DenseLikelihood(Likelihood[DenseEvaluation]):
         self.batches = self._batches(np.arange(len(rows)), 2, np.ones(len(rows)))
         probabilities = _inclusion_probabilities(rows, variables.predictors)
         chosen = np.flatnonzero(rng.random(len(rows)) < probabilities)
-        self.sample = self._batches(chosen, len(self.signs) + 1, 1 / probabilities)
+        # A matrix has most of the weights, and its columns need only the places that it couples.
+        top = min(getattr(model, "coupled_places", None) or rows.longest, rows.longest)
+        terms = variables.weights.terms.values()
+        at_top = variables.weights.each(isinstance(t, Matrix) and top < rows.longest for t in terms)
+        self.samples = [
+            (columns, self._batches(chosen, len(columns) + 1, 1 / probabilities, places))
+            for columns, places in ((at_top.nonzero()[0], top), (np.flatnonzero(at_top == 0), None))
+            if len(columns)
+        ]
 
-    def _batches(self, which: np.ndarray, draws: int, stands_for: np.ndarray) -> list[_Batch]:
-        """Some of the pages, those of like length together."""
-        lengths = np.diff(self.rows.starts)
-        which, result = which[np.argsort(-lengths[which], kind="stable")], []
+    def _batches(
+        self, which: np.ndarray, draws: int, stands_for: np.ndarray, places: int | None = None
+    ) -> list[_Batch]:
+        """Some of the pages, or their top `places`, those of like length together."""
+        lengths = np.diff(self.rows.starts).clip(0, places)
+        which = which[np.argsort(-lengths[which], kind="stable")]
+        result: list[_Batch] = []
         while len(which):
             depth = int(lengths[which[0]])
             size = _NUMBERS_AT_ONCE // (draws * depth)
             batch, which = np.split(which, [max(size, 1)])
-            pages = Pages(self.rows, batch, torch.float64, self.device)
+            pages = _Top(self.rows, batch, torch.float64, self.device, depth)
             result.append((pages, torch.tensor(stands_for[batch], device=self.device)))
         return result
 
@@ -103,9 +126,11 @@ class DenseLikelihood(Likelihood[DenseEvaluation]):
 
     def curvature(self, evaluation: DenseEvaluation) -> Curvature:
         size = len(evaluation.mean)
-        moved = evaluation.mean + _FINITE_DIFFERENCE * np.eye(size + 1, size)
-        gradients = self._gradients(moved, self.sample, _expected_outcome)[1]
-        hessian = (gradients[-1] - gradients[:-1]) / _FINITE_DIFFERENCE
+        hessian = np.empty((size, size))
+        for columns, sample in self.samples:
+            moved = evaluation.mean + _FINITE_DIFFERENCE * np.eye(size + 1, size)[[*columns, size]]
+            gradients = self._gradients(moved, sample, _expected_outcome)[1]
+            hessian[columns] = (gradients[-1] - gradients[:-1]) / _FINITE_DIFFERENCE
         return Curvature(
             evaluation.local_precision, (), sparse.csr_array((hessian + hessian.T) / 2)
         )

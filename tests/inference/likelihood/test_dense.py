@@ -1,0 +1,43 @@
+"""A CRF's curvature on long pages, whose matrix is differentiated on their tops alone."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayesclick as bc
+from bayesclick.inference.likelihood.dense import DenseLikelihood
+
+
+def blocks(length, rows=600):
+    rng, place = np.random.default_rng(0), np.arange(rows)
+    ctr = rng.uniform(0.05, 0.5, rows)
+    columns = {"page": place // length, "doc": place % length, "ctr": ctr}
+    table = pd.DataFrame(columns | {"click": rng.random(rows) < ctr})
+    return table.assign(rate=ctr + rng.normal(0, 0.05, rows))[:-3]
+
+
+@pytest.mark.parametrize("target", ["click", "rate"])
+@pytest.mark.parametrize("kind", ["linear", "quadratic"])
+def test_the_curvature_is_that_of_whole_pages(kind, target, monkeypatch):
+    def curvature():
+        post = bc.CRF(kind, base="ctr", target=target).fit(blocks(30), passes=1, progress=False)
+        return post.state.guide.curvature.toarray()
+
+    found = curvature()
+    monkeypatch.setattr(bc.CRF, "coupled_places", None)
+    wanted = curvature()
+    np.testing.assert_allclose(found, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_the_work_a_row_hardly_grows_with_the_page(monkeypatch):
+    work, gradients = [], DenseLikelihood._gradients
+
+    def counted(self, draws, batches, outcome):
+        work[-1] += len(draws) * sum(len(pages) * pages.depth for pages, _ in batches)
+        return gradients(self, draws, batches, outcome)
+
+    monkeypatch.setattr(DenseLikelihood, "_gradients", counted)
+    for length in (10, 100):
+        work.append(0)
+        bc.CRF(base="ctr").fit(blocks(length), passes=1, progress=False)
+    assert work[1] < 1.5 * work[0]
