@@ -100,7 +100,7 @@ class Popularity(Feature):
         self, rows: EncodedLog, known: Callable[[], np.ndarray], learning: bool
     ) -> EncodedLog:
         keys, docs = known(), docs_of(rows.keys)
-        new = ~np.isin(rows.keys, keys, assume_unique=True)
+        new = keys.searchsorted(rows.keys) == keys.searchsorted(rows.keys, "right")
         old = np.bincount(docs_of(keys), minlength=docs.max() + 1)
         counts = old[docs] + (np.bincount(docs[new], minlength=len(old))[docs] if learning else new)
         if old.any() and not learning:  # the slope says nothing of counts below any seen

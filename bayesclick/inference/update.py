@@ -21,7 +21,14 @@ from bayesclick.inference.components.hooks import FitHooks
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.rank_prior import UsualRanks, ranker_slope
-from bayesclick.inference.guide.sites import Curvature, GaussianSites, PairSites, widened
+from bayesclick.inference.guide.sites import (
+    Curvature,
+    GaussianSites,
+    PairSites,
+    among,
+    scale_rows,
+    widened,
+)
 from bayesclick.inference.guide.variables import Precisions, Variables
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.likelihood import LIKELIHOODS
@@ -61,8 +68,11 @@ def update(
     sizes = np.array([len(guide.settled), rows.starts[-1], len(rows)])
     known, arriving, pages = collective.all_reduce(sizes)
     pending = int(guide.pending + arriving)
-    separable = discount == 1 and not len(guide.weights.diagonal) and not components
-    whole = not separable or bool(known <= max(_ALWAYS_WHOLE, 4 * pending))
+    separable = not len(guide.weights.diagonal) and not components
+    if hooks.always_whole:
+        separable = np.array_equal(guide.weights.dense[: len(before.dense)], before.dense)
+    enough = max(hooks.always_whole or _ALWAYS_WHOLE, 4 * pending)
+    whole = not separable or discount != 1 or bool(known <= enough)
     old_pairs = guide.all_pairs().including(rows.keys) if whole else guide.pairs_near(rows.keys)
     pairs, shown = _counted(old_pairs, guide, rows)
     if whole and any(predictor.term(USUAL_RANK.name) for predictor in guide.predictors):
@@ -129,22 +139,30 @@ def _with_other_queries(
     """The touched queries' sites, with one site on the shared weights for all the other queries.
 
     That one is a cavity distribution: the weights' old posterior, divided by their prior and by
-    what the touched queries said of them.
+    what the touched queries said of them. Outside the dense block it is diagonal.
     """
     guide, variables = marginals.guide, replace(marginals.variables, collective=collective)
-    size, known = len(guide.weights), len(before.weights)
+    size, known, apart = len(guide.weights), len(before.dense), guide.weights.diagonal
     touched = replace(stored.curvature, shared=sparse.csr_array((size, size)))
+    if len(apart):  # a diagonal site cannot make up for the touched pairs' own cross terms
+        for cross, local in zip(touched.cross_precision, touched.local_precision, strict=True):
+            own = cross.T @ scale_rows(cross, 1 / local.clip(1e-12))
+            touched = replace(touched, shared=sparse.csr_array(touched.shared + own))
     system = NewtonSystem(variables, touched, guide.precisions)
-    precision, inverse_factor = np.diag(system.prior), np.linalg.inv(guide.covariance_factor)
+    precision = np.diag(system.prior[guide.weights.dense])
+    inverse_factor = np.linalg.inv(guide.covariance_factor)
     precision[:known, :known] = inverse_factor.T @ inverse_factor
-    others = (precision - system.schur) / collective.size
+    diagonal = np.zeros(size)
+    diagonal[apart] = (1 / guide.variance - 1 / system.variance)[apart].clip(0)
+    others = among(guide.weights.dense, precision - system.schur, size)
+    others = (others + sparse.diags_array(diagonal)) / collective.size
 
     point = np.r_[marginals.totals.ravel(), guide.mean]
     gradient = variables.local_prior(point, marginals.local_blocks)[1] - touched @ point
     gradient = variables.split(gradient)[1]
     gradient -= system.prior * (guide.mean - guide.weights.prior_mean) / collective.size
     vector = np.r_[stored.precision_mean[: len(point) - size], others @ guide.mean - gradient]
-    return GaussianSites(vector, replace(touched, shared=sparse.csr_array(others)))
+    return GaussianSites(vector, replace(touched, shared=sparse.csr_array(touched.shared + others)))
 
 
 def _warm_start(

@@ -79,6 +79,7 @@ class MF(Model, FitHooks):
 
     coupling = "rows"
     averaged = True
+    always_whole = 50_000
     relevance_from = ("ctr",)
 
     def __post_init__(self) -> None:
@@ -143,7 +144,7 @@ class MF(Model, FitHooks):
         rng: np.random.Generator,
         warm: bool,
     ) -> tuple[Optimum, ELBO]:
-        if self.likelihood == "binomial":
+        if self.likelihood == "binomial" or not elbo.learns_scales:
             return super().maximise(elbo, start, rows, options, rng, warm)
         return maximise_with_noise(elbo, start, rows, options, rng)
 

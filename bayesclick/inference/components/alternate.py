@@ -10,12 +10,15 @@ where tau is the pairs' prior precision. Any other component is trained on the l
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
+from bayesclick.inference.guide.local import LocalBlock
+from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.optim.elbo import ELBO, Parameters
 from bayesclick.inference.optim.step import Optimum, maximise
 from bayesclick.inference.options import FitOptions
@@ -43,6 +46,8 @@ def alternate(
     terms = [(each, term) for each in elbo.variables.predictors for term in each.component_terms]
     if not terms:
         return maximise(elbo, parameters, options, warm), elbo
+    if not elbo.learns_scales:
+        elbo = _among_these_pairs(elbo, parameters)
     values: list[float] = []
     rough = replace(options, tolerance=options.tolerance * _ROUGH)
     # CTR's component is fitted at the old bias. Otherwise a chunk about one new user would move
@@ -76,6 +81,28 @@ def _with_component(elbo: ELBO, table: str, component: Component) -> ELBO:
     return replace(elbo, likelihood=elbo.likelihood.with_variables(variables))
 
 
+def _among_these_pairs(elbo: ELBO, start: Parameters) -> ELBO:
+    """For an update of only some queries: each component, told what their old sites asked of it."""
+    variables, rows = elbo.variables, elbo.variables.pairs.rows
+    blocks = variables.local_blocks(elbo.old.curvature.local_precision, start.precisions)
+    for k, predictor in enumerate(variables.local_predictors):
+        weight, residuals = _site_residuals(variables, blocks[k], k, start.mean)
+        for table in map(predictor.table, predictor.component_terms):
+            component: Any = variables.components[table]
+            values = component.at(rows)[0] + residuals
+            elbo = _with_component(elbo, table, component.among(rows, weight, values))
+    return elbo
+
+
+def _site_residuals(
+    variables: Variables, block: LocalBlock, k: int, mean: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's weight in a component's loss, and the change that its site asks of it."""
+    totals, shared = variables.split(mean)
+    weight = (block.site_precision * block.shrinkage).clip(1e-9)
+    return weight, block.prior_precision_times(totals[k] - variables.centre(k, shared)) / weight
+
+
 def _fit_to_sites(
     elbo: ELBO,
     parameters: Parameters,
@@ -87,18 +114,12 @@ def _fit_to_sites(
 ) -> tuple[ELBO, Parameters, float]:
     """Fit a component to what each pair's site asks of its prior mean."""
     variables, table = elbo.variables, predictor.table(term)
-    k, rows, component = (
-        variables.local_predictors.index(predictor),
-        variables.pairs.rows,
-        variables.components[table],
-    )
+    k, rows = variables.local_predictors.index(predictor), variables.pairs.rows
+    component = variables.components[table]
     local_block = variables.local_blocks(parameters.local_precision, parameters.precisions)[k]
-    totals, shared = variables.split(parameters.mean)
-    weight = (local_block.site_precision * local_block.shrinkage).clip(1e-9)
     before = component.at(rows)[0]
-    values = (
-        before + local_block.prior_precision_times(totals[k] - variables.centre(k, shared)) / weight
-    )
+    weight, residuals = _site_residuals(variables, local_block, k, parameters.mean)
+    values = before + residuals
     wanted, weights = (
         torch.tensor(x, dtype=torch.float32, device=options.device) for x in (values, weight)
     )

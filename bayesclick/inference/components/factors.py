@@ -8,7 +8,8 @@ with the same step for the documents. Each dimension's prior precision tau follo
 fixed point, which switches off the dimensions that the data do not need.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -24,6 +25,7 @@ from bayesclick.inference.program.component import Component, ComponentTerm, Tar
 _START_SCALE = 0.5
 _FIRST_WIDTH = 4  # dimensions tried at first; they double while new ones prove useful
 _FREE_SWEEPS = 4  # before the priors are learned, which would switch off factors still growing
+_LOCAL_SWEEPS = 3  # in each turn of an update that has only some of the cells
 _MOST_SWEEPS, _CONVERGED = 40, 0.003
 _SWITCHED_OFF = 1e-3  # a dimension's share of the signal, in units of the noise
 _BLOCK = 65_536
@@ -57,6 +59,31 @@ class Factors(ComponentTerm):
 _SIDES, _FIELDS = ("query", "doc"), ("mean", "covariance", "precision")
 
 
+class Sites(NamedTuple):
+    """A Gaussian site for each id of one side, in natural parameters."""
+
+    precision: np.ndarray
+    precision_mean: np.ndarray
+
+
+def _outer(vectors: np.ndarray) -> np.ndarray:
+    return vectors[:, :, None] * vectors[:, None]
+
+
+def _inverse(matrices: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(matrices).inverse().numpy()
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return np.einsum("nij,nj->ni", matrices, vectors)
+
+
+def _matrices(rows: EncodedLog, weight: np.ndarray, values: np.ndarray) -> list[sparse.csr_array]:
+    """The weights and the weighted targets, over only the queries and documents of `rows`."""
+    cells = rows.by_pair["query"], rows.by_pair["doc"]
+    return [sparse.csr_array((x, cells)) for x in (weight, weight * values)]
+
+
 @dataclass(frozen=True)
 class Vectors:
     """One side's Gaussians: [id, rank] means, [id, rank, rank] covariances, [rank] priors."""
@@ -74,7 +101,7 @@ class Vectors:
         mean, covariance = (x.take(codes, 0, mode="clip") for x in (self.mean, self.covariance))
         unseen = codes >= len(self.mean)
         mean[unseen], covariance[unseen] = 0, np.diag(1 / self.precision)
-        return mean, covariance + mean[:, :, None] * mean[:, None]
+        return mean, covariance + _outer(mean)
 
     def only(self, dimensions: np.ndarray) -> "Vectors":
         covariance = self.covariance[:, dimensions][:, :, dimensions]
@@ -88,22 +115,29 @@ class Vectors:
         precision = np.r_[self.precision, np.full(rank - active, _START_SCALE**-2)]
         return Vectors(mean, np.zeros((count, rank, rank)), precision)
 
-    def given(
-        self,
-        other: "Vectors",
-        weight: sparse.sparray,
-        weighted_targets: sparse.sparray,
-        learn: bool,
-    ) -> "Vectors":
-        """The natural-gradient step of this side, which is exact with `other` held fixed."""
-        rank = len(self.precision)
-        second = other.covariance + other.mean[:, :, None] * other.mean[:, None]
+    def some(self, codes: np.ndarray) -> "Vectors":
+        mean, second = self.at(codes)
+        return Vectors(mean, second - _outer(mean), self.precision)
+
+    def overridden(self, codes: np.ndarray, newer: "Vectors") -> "Vectors":
+        """With `newer` at these sorted codes, which may add ids."""
+        size, known = max(codes[-1] + 1, len(self.mean)), len(self.mean)
+        added = self.some(np.arange(known, size))
+        mean = np.concatenate([self.mean, added.mean])
+        covariance = np.concatenate([self.covariance, added.covariance])
+        mean[codes], covariance[codes] = newer.mean, newer.covariance
+        return Vectors(mean, covariance, self.precision)
+
+    def sites(self, weight: sparse.sparray, weighted_targets: sparse.sparray) -> Sites:
+        """What some cells say of the other side, given this one."""
+        rank, second = len(self.precision), self.covariance + _outer(self.mean)
         information = (weight @ second.reshape(len(second), -1)).reshape(-1, rank, rank)
-        covariance = torch.from_numpy(information + np.diag(self.precision)).inverse().numpy()
-        mean, precision = (
-            np.einsum("nij,nj->ni", covariance, weighted_targets @ other.mean),
-            self.precision,
-        )
+        return Sites(information, weighted_targets @ self.mean)
+
+    def given(self, sites: Sites, learn: bool) -> "Vectors":
+        """The natural-gradient step of this side, which is exact with the other held fixed."""
+        covariance = _inverse(sites.precision + np.diag(self.precision))
+        mean, precision = _times(covariance, sites.precision_mean), self.precision
         if learn:  # MacKay's fixed point
             determined = (1 - precision * np.einsum("nii->ni", covariance)).sum(0)
             precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * HYPER_RATE)
@@ -112,12 +146,17 @@ class Vectors:
 
 @dataclass(frozen=True)
 class FactorTables(Component):
-    """Dimensions for which the log shows no use are dropped, so fewer than `rank` may remain."""
+    """Dimensions for which the log shows no use are dropped, so fewer than `rank` may remain.
+
+    While an update has only some queries' cells, `others` is what all other cells say of their
+    documents.
+    """
 
     rank: int
     query: Vectors
     doc: Vectors
     growing: bool = False
+    others: Sites | None = None
 
     def at(self, rows: EncodedLog) -> np.ndarray:
         keys = rows.keys[rows.columns["pair"]]
@@ -131,8 +170,41 @@ class FactorTables(Component):
         result[1] = (result[1] - result[0] ** 2).clip(0)
         return result
 
+    def among(self, rows: EncodedLog, weight: np.ndarray, values: np.ndarray) -> "FactorTables":
+        """Ready to be fitted to these cells alone, whose weights and targets so far are given.
+
+        The other cells' sites are a cavity distribution: the posterior, less what these said.
+        """
+        if not len(self.doc.precision):
+            return replace(self, others=Sites(np.zeros(0), np.zeros(0)))
+        query, doc = (getattr(self, side).some(rows.levels[side]) for side in _SIDES)
+        said = query.sites(*(x.T for x in _matrices(rows, weight, values)))
+        accounted = said.precision + np.diag(doc.precision)
+        amounts, axes = np.linalg.eigh(_inverse(doc.covariance) - accounted)
+        precision = (axes * amounts.clip(0)[:, None]) @ axes.mT
+        precision_mean = _times(precision + accounted, doc.mean) - said.precision_mean
+        return replace(self, others=Sites(precision, precision_mean))
+
+    def _fit_among(self, others: Sites, rows: EncodedLog, *cells: np.ndarray) -> "FactorTables":
+        """The dimensions and their priors stay, as only all the cells can speak for those."""
+        query, doc = (getattr(self, side).some(rows.levels[side]) for side in _SIDES)
+        matrices = _matrices(rows, *cells)
+        for _ in range(_LOCAL_SWEEPS):
+            query = query.given(doc.sites(*matrices), learn=False)
+            said = query.sites(*(x.T for x in matrices))
+            doc = doc.given(Sites(*map(np.add, said, others)), learn=False)
+        query = self.query.overridden(rows.levels["query"], query)
+        return replace(self, query=query, doc=self.doc.overridden(rows.levels["doc"], doc))
+
+    def discounted(self, discount: float) -> "FactorTables":
+        """Every update starts here, so an earlier one's `others` end here."""
+        return replace(self, others=None)
+
     def fit(self, target: Target) -> "FactorTables":
         assert target.weight is not None and target.values is not None
+        if self.others is not None:
+            cells_here = target.examples.rows, target.weight, target.values
+            return self._fit_among(self.others, *cells_here) if len(self.doc.precision) else self
         keys = target.examples.rows.keys
         cells = queries_of(keys), docs_of(keys)
         weight = sparse.csr_array((target.weight, cells))
@@ -148,8 +220,8 @@ class FactorTables(Component):
         before = np.zeros(0)
         for sweep in range(_MOST_SWEEPS if len(doc.precision) else 0):
             learn = sweep >= _FREE_SWEEPS or not fresh
-            query = query.given(doc, weight, weighted_targets, learn)
-            doc = doc.given(query, weight.T, weighted_targets.T, learn)
+            query = query.given(doc.sites(weight, weighted_targets), learn)
+            doc = doc.given(query.sites(weight.T, weighted_targets.T), learn)
             signal = (query.mean**2 * (weight @ doc.mean**2)).sum(0) / len(keys)
             if not learn:
                 continue

@@ -31,13 +31,14 @@ def recounted(guide: Guide, rows: EncodedLog) -> Guide:
 
 
 def _restated(guide: Guide, rows: EncodedLog, column: str, slopes: str, docs: str) -> Guide:
-    weights, known, size = guide.weights, guide.all_pairs(), len(guide.weights)
-    before = np.zeros(max(rows.levels["doc"].max(), docs_of(known.keys).max()) + 1, np.float32)
-    before[docs_of(known.keys)] = known.pair_features[column]
+    weights, size = guide.weights, len(guide.weights)
+    members, slope = weights.members(docs), weights.members(slopes)[0]
+    before = np.zeros(max(rows.levels["doc"].max(), weights.codes[members].max()) + 1, np.float32)
+    for known in filter(len, (guide.settled, guide.recent)):
+        before[docs_of(known.keys)] = known.pair_features[column]
     after = before.copy()
     after[rows.levels["doc"][rows.column("doc")]] = rows.columns[column]
 
-    members, slope = weights.members(docs), weights.members(slopes)[0]
     growth = np.zeros(size)
     growth[members] = (after - before)[weights.codes[members]]
     to_old = sparse.eye_array(size, format="csr") + sparse.csr_array(

@@ -15,7 +15,7 @@ from bayesclick.inference.guide.draws import Samples
 from bayesclick.inference.guide.drift import Drift
 from bayesclick.inference.guide.rank_prior import UsualRanks
 from bayesclick.inference.guide.sites import PairSites, join, widened
-from bayesclick.inference.guide.variables import Precisions, initial_precisions
+from bayesclick.inference.guide.variables import Precisions, initial_precisions, product
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.program.component import Component
 from bayesclick.inference.terms import LinearPredictor, Term, UsualRank
@@ -104,7 +104,7 @@ class Guide:
         When not `learning`, no row's value depends on the others.
         """
         for term in (term for predictor in self.predictors for term in predictor.terms):
-            rows = term.completed(rows, lambda: self.all_pairs().keys, learning)
+            rows = term.completed(rows, lambda: self.known_keys, learning)
         return rows
 
     def predictor(self, name: str) -> LinearPredictor:
@@ -178,12 +178,19 @@ class Guide:
     def draw(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """[draw, weight]: joint draws of the shared weights."""
         noise = rng.standard_normal((draws, len(self.mean)))
-        noise[:, self.dense] = noise[:, self.dense] @ self.covariance_factor.T
+        noise[:, self.dense] = product(noise[:, self.dense], self.covariance_factor.T)
         noise[:, self.independent] *= np.sqrt(self.variance[self.independent])
         return self.mean + noise
 
     def all_pairs(self) -> PairSites:
         return self.settled.overridden_by(self.recent) if len(self.recent) else self.settled
+
+    @cached_property
+    def known_keys(self) -> np.ndarray:
+        """Those of `all_pairs`, without the cost of merging their sites."""
+        new = self.recent.keys[~self.settled.has(self.recent.keys)]
+        keys = self.settled.keys
+        return np.insert(keys, keys.searchsorted(new), new) if len(new) else keys
 
     def pairs_of(self, queries: np.ndarray) -> PairSites:
         """Every known pair of some sorted queries."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from bayesclick.data.encoded import EncodedLog
@@ -39,6 +40,11 @@ def initial_precisions(predictors: Iterable[LinearPredictor]) -> Precisions:
 def dot(a: np.ndarray, b: np.ndarray) -> float:
     """An inner product without BLAS, whose idle threads would spin against torch's."""
     return float(np.einsum("i,i->", a, b))
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A matrix product by torch, whose count of threads one call can set, unlike NumPy's."""
+    return (torch.tensor(a) @ torch.tensor(b)).numpy()
 
 
 @dataclass(frozen=True)
