@@ -191,7 +191,8 @@ def plain(name: str) -> str:
 def find(wanted: str, names: Sequence[str]) -> str | None:
     """The column called `wanted`: exactly, or else but for letter case and spacing."""
     matches = [name for name in names if name == str(wanted)]
-    matches = matches or [name for name in names if plain(name) == plain(wanted)]
+    loose = plain(wanted)
+    matches = matches or [name for name in names if plain(name) == loose]
     if len(matches) > 1:
         raise DataError(f"Several columns are called {wanted!r}: {listed(matches)}. Keep one.")
     return matches[0] if matches else None

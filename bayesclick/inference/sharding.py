@@ -17,7 +17,7 @@ from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.sites import PairSites, join
 from bayesclick.inference.options import FitOptions
 from bayesclick.inference.program.base import Program
-from bayesclick.inference.threads import cores, in_threads
+from bayesclick.inference.threads import cores, cores_for, in_threads, on_cores
 from bayesclick.inference.update import Updated, update
 
 _RESULTS_A_THREAD = 500_000
@@ -134,11 +134,12 @@ def update_sharded(
     guide: Guide, model: Program, rows: EncodedLog, options: FitOptions, discount: float
 ) -> Updated:
     """`update`: by a team of processes that each have some of the pages, or else by threads."""
-    if options.collective.size > 1:
+    processes = options.collective.size > 1
+    if processes:
         guide, rows = _exchanged(guide, rows, options.collective)
-        return update(guide, model, rows, options, discount)
-    if options.device.type != "cpu" or guide.components or not model.of_pages:
-        return update(guide, model, rows, options, discount)
+    if processes or options.device.type != "cpu" or guide.components or not model.of_pages:
+        with on_cores(cores_for(guide.predictors)):
+            return update(guide, model, rows, options, discount)
 
     size = _threads_for(guide, rows)
     owners = _balanced(_loads(rows), size) if size > 1 else None

@@ -5,8 +5,9 @@ times slower than one thread when another program wants a core.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import reduce
 from operator import add
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 from bayesclick.inference.collective import Collective
+from bayesclick.inference.terms import LinearPredictor
 
 T = TypeVar("T")
 
@@ -54,6 +56,31 @@ def cores() -> int:
     """How many cores this thread may have torch use."""
     with _DEFAULT_COUNT:
         return torch.get_num_threads()
+
+
+@contextmanager
+def on_cores(count: int = 1) -> Iterator[None]:
+    """Let torch use at most `count` cores in this thread. Other threads keep what they have."""
+    if (allowed := cores()) <= count:
+        yield
+        return
+    try:
+        with _DEFAULT_COUNT:
+            torch.set_num_threads(count)
+            # Another thread puts the default back, which leaves this one's own count as it is.
+            helper = threading.Thread(target=torch.set_num_threads, args=(allowed,))
+            helper.start()
+            helper.join()
+        yield
+    finally:
+        with _DEFAULT_COUNT:
+            torch.set_num_threads(allowed)
+
+
+def cores_for(predictors: Sequence[LinearPredictor]) -> int:
+    """One; or for a network, whose operations are long, half, so that other programs have some."""
+    terms = (term for predictor in predictors for term in predictor.component_terms)
+    return max(cores() // 2, 1) if any(term.is_network for term in terms) else 1
 
 
 def in_threads(job: Callable[[Collective], T], size: int) -> list[T]:

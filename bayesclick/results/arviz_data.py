@@ -12,7 +12,7 @@ from scipy.special import ndtr
 
 from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
 from bayesclick.data.log import ClickLog
-from bayesclick.errors import whole_number
+from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.guide import prior
 from bayesclick.inference.guide.excerpt import marginals_at
 from bayesclick.inference.guide.marginals import (
@@ -25,11 +25,14 @@ from bayesclick.inference.guide.predictive import PosteriorPredictive
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
 from bayesclick.inference.terms import Feature, Matrix, Vector
+from bayesclick.machine import memory_limit
 from bayesclick.results import arviz_compat, at_top, pair_tables, shared_tables
 from bayesclick.results.draws import groups, pair_values
 from bayesclick.results.evaluate.page_scores import log_likelihood
 from bayesclick.results.prediction import distributions, predictive_of
 from bayesclick.results.simulate.simulation import generator_from
+
+_Groups = dict[str, dict[str, tuple[tuple[str, ...], np.ndarray]]]
 
 _CHAINS = 4  # ArviZ's summaries want several, so independent draws are dealt into these
 _MOST_WEIGHTS = 1000  # of one feature
@@ -52,24 +55,32 @@ def to_arviz(
         predictive = predictive_of(fit, log, logged=True, also=keys)
         marginals = predictive.marginals
 
-    parts, unfitted = [], prior.without_data(fit.guide)
+    unfitted = prior.without_data(fit.guide)
     at_prior = marginals_at(unfitted, keys, lambda pairs: (unfitted, pairs))
-    for _, count, key in groups(marginals, draws, seed):
-        parts.append({"posterior": layout.posterior(marginals, keys, count, key)})
-        parts[-1]["prior"] = layout.posterior(at_prior, keys, count, [*key, 1])
-        parts[-1] |= {} if predictive is None else _of_pages(fit, predictive, count, key)
-    data = {
+
+    def drawn(count: int, key: list[int]) -> _Groups:
+        found = {"posterior": layout.posterior(marginals, keys, count, key)}
+        found["prior"] = layout.posterior(at_prior, keys, count, [*key, 1])
+        return found | ({} if predictive is None else _of_pages(fit, predictive, count, key))
+
+    whole = _allocated(drawn(2, [0]), draws)
+    width = 0 if predictive is None else int(predictive.rows.starts[-1])
+    for which, count, key in groups(marginals, draws, seed, others=width):
+        for group, variables in drawn(count, key).items():
+            for name, (_, values) in variables.items():
+                whole[group][name][1][which] = values
+    data: dict[str, Any] = {
         group: {
-            name: (("chain", "draw", *dims), _chained([x[group][name][1] for x in parts], chains))
-            for name, (dims, _) in variables.items()
+            name: (("chain", "draw", *dims), _chained(values, chains))
+            for name, (dims, values) in variables.items()
         }
-        for group, variables in parts[0].items()
+        for group, variables in whole.items()
     }
     tables, *scales = prior.scale_draws(fit.guide, draws, np.random.default_rng(seed))
     if tables:
         layout.labels["term"] = np.array(tables, object)
         for group, values in zip(("posterior", "prior"), scales, strict=True):
-            data[group]["learned_scale"] = ("chain", "draw", "term"), _chained([values], chains)
+            data[group]["learned_scale"] = ("chain", "draw", "term"), _chained(values, chains)
     if predictive is not None:
         data["observed_data"] = _outcomes(predictive.rows.columns["click"], predictive.rows)
     if own := own_sites(fit.guide):
@@ -77,14 +88,32 @@ def to_arviz(
     if layout.ids:
         data["constant_data"] = layout.ids
     if layout.cuts:
-        warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=3)
+        warnings.warn(f"to_arviz kept {'; and '.join(layout.cuts)}.", stacklevel=4)
     attrs: dict[str, Any] = {"inference_library": "bayesclick", "model": repr(fit.model)}
     attrs |= sampler_diagnostics(fit.guide)
     return arviz_compat.container(data, layout.labels, attrs | {"kept": "; ".join(layout.cuts)})
 
 
-def _chained(parts: list[np.ndarray], chains: int) -> np.ndarray:
-    values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _allocated(example: _Groups, draws: int) -> _Groups:
+    """Empty arrays like those of a few draws, for all of them, unless they would not fit."""
+    arrays = [values for variables in example.values() for _, values in variables.values()]
+    each, allowed = sum(values[0].nbytes for values in arrays), memory_limit() // 2
+    if draws * each > allowed:
+        raise DataError(
+            f"{draws:,} draws would take {draws * each / 2**30:,.1f} GiB, and half of the memory "
+            f"here is {allowed / 2**30:,.1f} GiB. Ask for at most {allowed // each:,} with draws=, "
+            "or keep fewer pages and pairs with max_results= and max_pairs=."
+        )
+    return {
+        group: {
+            name: (dims, np.empty((draws, *values.shape[1:]), values.dtype))
+            for name, (dims, values) in variables.items()
+        }
+        for group, variables in example.items()
+    }
+
+
+def _chained(values: np.ndarray, chains: int) -> np.ndarray:
     return values.reshape(chains, -1, *values.shape[1:])
 
 

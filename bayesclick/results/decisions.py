@@ -169,8 +169,10 @@ def _summary(
 def _thompson(fit: FitState, rows: EncodedLog, names: tuple[str, ...], seed: int) -> np.ndarray:
     """A score a row. The n-th page of a query takes the n-th draw."""
     pair, rng = rows.columns["pair"], np.random.default_rng(seed)
-    queries = pd.Series(rows.column("query", rows.starts[:-1]))
-    turn = np.repeat(queries.groupby(queries).cumcount().to_numpy(), np.diff(rows.starts))
+    queries = rows.column("query", rows.starts[:-1])
+    by_query, turn = np.argsort(queries, kind="stable"), np.empty(len(rows), int)
+    turn[by_query] = np.arange(len(rows)) - np.searchsorted(queries[by_query], queries[by_query])
+    turn = turn.repeat(np.diff(rows.starts))
     order, score = np.argsort(pair), np.empty(len(pair))
     ordered = pair[order]
     for block, keys, pair_features in _blocks(rows):

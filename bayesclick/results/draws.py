@@ -22,14 +22,14 @@ def available(guide: Guide, draws: int) -> int:
 
 
 def groups(
-    marginals: Marginals, draws: int, seed: int, weights: np.ndarray | None = None
+    marginals: Marginals, draws: int, seed: int, weights: np.ndarray | None = None, others: int = 0
 ) -> Iterator[tuple[slice, int, list[int]]]:
     """Runs of draws that are small enough to make at once: their places, count and seed.
 
-    `weights` are those that will be drawn, if not all are.
+    `weights` are those that will be drawn, if not all are. A draw also has `others` numbers.
     """
     width = len(marginals.guide.weights) if weights is None else marginals.drawn_for(weights)
-    size = max(NUMBERS_AT_ONCE // (len(marginals.pairs) + width), 1)
+    size = max(NUMBERS_AT_ONCE // (len(marginals.pairs) + width + others), 1)
     size = draws if marginals.guide.chains else size
     for start in range(0, draws, size):
         count = min(size, draws - start)

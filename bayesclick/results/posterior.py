@@ -1,9 +1,10 @@
 """The result of every fit."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import wraps
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from bayesclick.inference.memory.reading import as_written
 from bayesclick.inference.options import takes_run_options
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.state import FitState
+from bayesclick.inference.threads import cores_for, on_cores
 from bayesclick.inference.train import train
 from bayesclick.results import (
     arviz_data,
@@ -34,6 +36,19 @@ from bayesclick.results.rankers.expected import expected_clicks
 from bayesclick.results.rankers.opportunities import opportunities
 from bayesclick.results.report.page import to_html
 from bayesclick.results.simulate import simulation
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _on_few_cores(method: _Method) -> _Method:
+    """Keep a method off torch's own threads, which crawl when another program wants a core."""
+
+    @wraps(method)
+    def limited(self: "Posterior", *arguments: Any, **options: Any) -> Any:
+        with on_cores(cores_for(self.state.guide.predictors)):
+            return method(self, *arguments, **options)
+
+    return cast(_Method, limited)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,10 +94,12 @@ class Posterior:
         return sampler_diagnostics(self.state.guide)
 
     @property
+    @_on_few_cores
     def notes(self) -> list[str]:
         """What a reader of these results should know."""
         return display.notes(self.state)
 
+    @_on_few_cores
     def relevance(
         self, level: float = 0.9, *, query: object = None, candidates: Any = None
     ) -> pd.DataFrame:
@@ -110,6 +127,7 @@ class Posterior:
         """
         return estimates.named_table(self.state, name, level)
 
+    @_on_few_cores
     def weights(self, level: float = 0.9) -> pd.DataFrame:
         """The weight of each feature value in each linear predictor, on the probit scale.
 
@@ -121,6 +139,7 @@ class Posterior:
         """
         return shared_tables.weight_table(self.state, level)
 
+    @_on_few_cores
     def propensities(self, level: float = 0.9) -> pd.DataFrame:
         """The probability that each rank is examined, relative to the first.
 
@@ -145,6 +164,7 @@ class Posterior:
         """
         return prediction.predict(self.state, log, conditional, logged)
 
+    @_on_few_cores
     def score(self, log: Any) -> pd.Series:
         """How well the clicks of `log` are predicted, each given the clicks above it.
 
@@ -157,6 +177,7 @@ class Posterior:
         """
         return scoring.score(self.state, log)
 
+    @_on_few_cores
     def predict_interval(
         self, log: Any, level: float = 0.9, *, draws: int = 400, seed: int = 0
     ) -> pd.DataFrame:
@@ -166,6 +187,7 @@ class Posterior:
         """
         return prediction.intervals(self.state, log, level, draws, seed)
 
+    @_on_few_cores
     def simulate(
         self, rankings: Any, seed: int = 0, *, joint: bool = False, hidden: bool = False
     ) -> ClickLog:
@@ -185,6 +207,7 @@ class Posterior:
         """
         return simulation.simulate(self.state, rankings, seed, joint, hidden)
 
+    @_on_few_cores
     def to_arviz(
         self,
         log: Any = None,
@@ -212,9 +235,11 @@ class Posterior:
         max_pairs, max_results
             Beyond these, the most-shown pairs are kept, and a random sample of the pages, which is
             the same for every model. A warning gives the counts, and so do each group's `attrs`.
+            Draws that would fill over half of the memory are refused, with their size.
         """
         return arviz_data.to_arviz(self.state, log, query, draws, max_pairs, max_results, seed)
 
+    @_on_few_cores
     def chance_better(
         self,
         query: object,
@@ -278,6 +303,7 @@ class Posterior:
             return row_ranking.rank(self.state, log, by, top, level, seed)
         return as_written(decisions.rank(self.state, log, query, by, of, top, level, seed, places))
 
+    @_on_few_cores
     def expected_clicks(
         self,
         rankings: Any,
@@ -322,6 +348,7 @@ class Posterior:
             self.state, rankings, logged, level, draws, seed, independent, places
         )
 
+    @_on_few_cores
     def opportunities(self, level: float = 0.9, *, draws: int = 200, seed: int = 0) -> pd.DataFrame:
         """The queries, by the clicks that a better page would win.
 
@@ -340,6 +367,7 @@ class Posterior:
         """
         return opportunities(self.state, level, draws, seed)
 
+    @_on_few_cores
     def check(
         self,
         log: Any,
@@ -366,6 +394,7 @@ class Posterior:
         """
         return diagnostics.check(self.state, log, level, draws, max_results, seed)
 
+    @_on_few_cores
     def calibration(
         self, log: Any, *, bins: int = 20, conditional: bool = True, level: float = 0.9
     ) -> pd.DataFrame:
@@ -378,6 +407,7 @@ class Posterior:
         """
         return diagnostics.calibration(self.state, log, bins, conditional, level)
 
+    @_on_few_cores
     def perplexity_by_rank(self, log: Any, *, conditional: bool = True) -> pd.Series:
         """The perplexity of the clicks at each rank: 1 is perfect, and 2 is a coin's.
 
@@ -455,6 +485,7 @@ class Posterior:
             level=level,
         )
 
+    @_on_few_cores
     def export(
         self,
         path: str | os.PathLike[str],
@@ -506,6 +537,7 @@ class Posterior:
         options |= {"blank_query": blank_query, "skip_unfit": skip_unfit}
         return export.export(self.state, path, format, grading, include_private, **options)
 
+    @_on_few_cores
     def click_weights(self, log: Any, *, clip: float | None = 20.0) -> pd.DataFrame:
         """An inverse-propensity weight for each impression, in input order.
 
@@ -540,6 +572,7 @@ class Posterior:
         """
         return ranker_data(self.state, features, **grading)
 
+    @_on_few_cores
     def to_html(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -598,5 +631,6 @@ class Posterior:
         title = f"Posterior of {self.model!r}: {self.state.pages:,} {'rows' if alone else 'pages'}"
         return "\n  ".join([title, *self.notes])
 
+    @_on_few_cores
     def _repr_html_(self) -> str:
         return display.html(self.state)

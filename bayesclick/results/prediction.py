@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,12 @@ from bayesclick.inference.primitives import Substitution
 from bayesclick.inference.program import inputs
 from bayesclick.inference.program.replay import Replay, click_distribution
 from bayesclick.inference.state import FitState
+from bayesclick.inference.threads import cores_for, on_cores
 from bayesclick.results import summaries
 from bayesclick.results.draws import NUMBERS_AT_ONCE, available, page_blocks
 
 BATCH_RESULTS = 400_000
+_NEVER_SHARED = 100  # torch gives so few results to one thread by itself
 
 
 def predictive_of(
@@ -60,7 +63,9 @@ def probabilities(
 ) -> np.ndarray:
     """Each result's click probability, in the log's sorted order."""
     log = log if conditional else without_outcomes(fit, log)
-    return probabilities_in(fit, predictive_of(fit, log, logged), conditional)
+    shared = len(log.rank) > _NEVER_SHARED
+    with on_cores(cores_for(fit.guide.predictors)) if shared else nullcontext():
+        return probabilities_in(fit, predictive_of(fit, log, logged), conditional)
 
 
 def probabilities_in(

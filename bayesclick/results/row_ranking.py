@@ -10,6 +10,7 @@ from bayesclick.data.log import ClickLog
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.program import inputs
 from bayesclick.inference.state import FitState
+from bayesclick.inference.threads import cores_for, on_cores
 from bayesclick.results import prediction
 
 _PAGES_AT_ONCE = 128  # each takes one of as many joint draws
@@ -35,7 +36,8 @@ def rank(
     if len(log.rank) != len(table):
         raise DataError("Give one row for each candidate, without totals or lists of results.")
     if by == "thompson":
-        score = _thompson(fit, log, page, whole_number("seed", seed, 0))
+        with on_cores(cores_for(fit.guide.predictors)):
+            score = _thompson(fit, log, page, whole_number("seed", seed, 0))
     elif by == "mean":
         score = prediction.predict(fit, log, conditional=False, logged=False)
     else:

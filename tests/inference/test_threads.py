@@ -11,7 +11,8 @@ from oracle import known
 
 import bayesclick as bc
 from bayesclick.data.encoder import Encoder
-from bayesclick.inference import sharding, stream, update
+from bayesclick.inference import primitives, sharding, stream, update
+from bayesclick.inference.guide import predictive
 from bayesclick.inference.threads import cores, in_threads
 
 
@@ -106,3 +107,31 @@ def test_a_log_treated_as_large_may_have_any_shape(name, click, pages, monkeypat
     post = getattr(bc, name)().fit(log, force=True).update(log.assign(page=log["page"] + pages))
     chances = post.predict(log)[log["rank"] == 1]
     assert (np.abs(chances - click) < 0.5).all()
+
+
+@pytest.fixture
+def counts_seen(monkeypatch):
+    """torch's count of threads at each large use of the link, and that of a new thread then."""
+    seen, probit, allowed = set(), primitives.probit, torch.get_num_threads()
+
+    def watched(score):
+        if score.numel() > 100:
+            with ThreadPoolExecutor(1) as pool:
+                seen.add((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+        return probit(score)
+
+    for module in (primitives, predictive):
+        monkeypatch.setattr(module, "probit", watched)
+    torch.set_num_threads(2)
+    yield seen
+    torch.set_num_threads(allowed)
+
+
+def test_calls_keep_off_torchs_threads_and_leave_other_threads_theirs(counts_seen):
+    train, log = bc.example_log(100).split(0.5)
+    post = bc.MF().fit(train, progress=False)
+    post.predict(log), post.predict_interval(log), post.score(log), bc.compare({"mf": post}, log)
+    with pytest.raises(bc.DataError):
+        post.predict_interval(log, draws=0)
+    assert counts_seen == {(1, 2)}
+    assert torch.get_num_threads() == 2

@@ -99,7 +99,7 @@ def test_relevance_is_a_click_rate(case):
 def test_unseen_ids_get_wide_answers(case):
     post, train, *_ = case
     cells = pd.DataFrame({"keyword": ["k1", "new", "k1", "new"], "ad": [1, 1, -5, -5]})
-    table, known = post.predict_interval(cells, draws=2000), post.predict(train)
+    table, known = post.predict_interval(cells, draws=20_000), post.predict(train)
     assert (table["sd"][1:] > 1.3 * table["sd"][0]).all()
     assert abs(post.predict(cells)[3] - known.mean()) < known.std()
 

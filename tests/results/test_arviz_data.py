@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,3 +114,16 @@ def test_the_prior_and_the_learned_scales_are_there():
 def test_loo_pit_gives_a_value_for_each_page():
     data = fitted("dbn").to_arviz(split()[0].take(slice(50)), query="tent")
     assert np.shape(arviz_compat._arviz().loo_pit(data, y="clicks_per_page")) == (50,)
+
+
+def test_draws_that_would_not_fit_in_memory_are_refused_with_their_size(monkeypatch):
+    log = bc.example_log(200)
+    post = bc.PBM().fit(log, progress=False)
+    monkeypatch.setattr("bayesclick.results.arviz_data.memory_limit", lambda: 2**23)
+    with pytest.raises(bc.DataError, match=r"1,000,000 draws would take [\d.]+ GiB") as refusal:
+        post.to_arviz(log, draws=1_000_000)
+    most = int(re.search(r"at most (\d+)", str(refusal.value))[1]) // 4 * 4
+    data = post.to_arviz(log, draws=most)
+    groups = ("posterior", "prior", "log_likelihood", "posterior_predictive")
+    size = sum(x.nbytes for group in groups for x in data[group].data_vars.values())
+    assert size == pytest.approx(2**22, rel=0.05)

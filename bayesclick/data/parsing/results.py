@@ -21,6 +21,7 @@ from bayesclick.errors import DataError
 _STANDARD_NAMES = ("page", "query", "doc", "rank", "click", "satisfied")
 # Where ranks count from 0, about as many rows have rank 0 as rank 1.
 _STRAY_SHARE = 0.2
+_WORTH_A_THREAD = 20_000  # rows
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ def read_rankings(columns: dict[str, Any], roles: Roles, any_spelling: bool) -> 
     def ids(name: Any) -> pa.Array:
         return read_ids(to_chunks(columns[name]), name)
 
+    def numbered() -> Ids:
+        return encode(ids(roles.doc)) if roles.doc else _unnamed(rows)
+
     # Numbering the documents takes as long as all the rest, and Arrow lets other threads run.
     with ThreadPoolExecutor(1) as pool:
-        numbering = pool.submit(lambda: encode(ids(roles.doc)) if roles.doc else _unnamed(rows))
+        numbering = pool.submit(numbered) if rows >= _WORTH_A_THREAD else None
         rank = None
         if roles.rank is not None:
             rank = numbers.ranks(columns[roles.rank], roles.rank, roles.impressions is not None)
@@ -72,7 +76,7 @@ def read_rankings(columns: dict[str, Any], roles: Roles, any_spelling: bool) -> 
         query = _unnamed(len(layout.page_ids))
         if roles.query is not None:
             query = query_of_pages(ids(roles.query), layout, any_spelling)
-        docs = numbering.result()
+        docs = numbering.result() if numbering else numbered()
     doc = Ids(layout.sorted(docs.codes), docs.values)
     return Rankings(layout, query, doc, None if rank is None else layout.sorted(rank))
 

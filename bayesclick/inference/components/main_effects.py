@@ -17,10 +17,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+import torch
+from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, logit
 
+from bayesclick.inference.guide.variables import dot, product
 from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 
 DENSE_WEIGHTS = 400
@@ -39,7 +41,7 @@ class Observations(NamedTuple):
     shown: np.ndarray
 
     def log_likelihood(self, logits: np.ndarray) -> float:
-        return float(self.clicks @ logits - self.shown @ np.logaddexp(0, logits))
+        return dot(self.clicks, logits) - dot(self.shown, np.logaddexp(0, logits))
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,10 @@ class Precision:
     @cached_property
     def covariance_factor(self) -> np.ndarray:
         """R, such that R R' is the dense weights' covariance."""
-        lower = linalg.cholesky(self.block + np.diag(self.diagonal[self.dense]), lower=True)
-        return linalg.lapack.dtrtri(lower, lower=True)[0].T
+        # By torch, whose count of threads a fit can set, unlike SciPy's.
+        matrix = torch.from_numpy(self.block + np.diag(self.diagonal[self.dense]))
+        lower, identity = torch.linalg.cholesky(matrix), torch.eye(len(matrix), dtype=matrix.dtype)
+        return torch.linalg.solve_triangular(lower, identity, upper=False).numpy().T
 
     @cached_property
     def variance(self) -> np.ndarray:
@@ -163,7 +167,7 @@ class MainEffects:
         posterior = self.posterior
         used = np.setdiff1d(design.indices, posterior.dense)
         noise = rng.standard_normal((len(posterior.dense), count))
-        result = design[:, posterior.dense] @ (posterior.covariance_factor @ noise)
+        result = design[:, posterior.dense] @ product(posterior.covariance_factor, noise)
         noise = rng.standard_normal((len(used), count)) * posterior.diagonal[used, None] ** -0.5
         return (result + design[:, used] @ noise).T
 

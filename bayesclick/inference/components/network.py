@@ -30,6 +30,8 @@ class Network(ComponentTerm):
     fields: tuple[str, ...] = ()
     config: TrainingConfig | None = field(default=None, compare=False)
 
+    is_network = True
+
     @property
     def reads(self) -> tuple[str, ...]:
         return self.fields

@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from bayesclick.data.arrays import run_starts
@@ -23,6 +24,7 @@ from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.local import Direction, LocalBlock
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.sites import PairSites, scale_rows, widened
+from bayesclick.inference.guide.variables import product
 
 _RUN_PAIRS = 4096  # queries are summarised together, in runs of about so many pairs
 _MOST_FACTORISED = 512  # the largest covariance matrix that one call factorises
@@ -216,9 +218,12 @@ def _deviations(
     apart = design[:, used].multiply(np.sqrt(guide.variance[used])).tocsc()
     if rows <= min((len(guide.dense) + len(used)) // 2, _MOST_FACTORISED):
         root = dense @ guide.covariance_factor
-        values, vectors = np.linalg.eigh(root @ root.T + (apart @ apart.T).toarray())
-        return rng.standard_normal((count, rows)) @ (vectors * np.sqrt(values.clip(0))).T
-    total = dense @ (guide.covariance_factor @ rng.standard_normal((count, len(guide.dense))).T)
+        covariance = product(root, root.T) + (apart @ apart.T).toarray()
+        values, vectors = (x.numpy() for x in torch.linalg.eigh(torch.from_numpy(covariance)))
+        return product(rng.standard_normal((count, rows)), (vectors * np.sqrt(values.clip(0))).T)
+    total = dense @ product(
+        guide.covariance_factor, rng.standard_normal((count, len(guide.dense))).T
+    )
     for start in range(0, len(used), step := max(_NORMALS_AT_ONCE // count, 1)):
         part = apart[:, start : start + step]
         total += part @ rng.standard_normal((count, part.shape[1])).T

@@ -32,6 +32,7 @@ from bayesclick.inference.terms import PAIR, USUAL_RANK, USUAL_RANK_CENTRE, Line
 Tables = dict[Term, Tensor]
 
 _AVERAGED_DRAWS = 32
+_REMEMBERED = 20  # the deepest page, as its values by last click grow with the square of its depth
 _NODES, NODE_SHARES = np.polynomial.hermite_e.hermegauss(11)
 NODE_SHARES /= NODE_SHARES.sum()
 
@@ -187,9 +188,23 @@ def _answer(
             prepared[key] = (
                 {term: finish(predictor, x) for term, x in own.items()} if alone else own
             )
-        return compose(prepared[key], pages, lambda x: x if alone else finish(predictor, x), weigh)
+        found = compose(prepared[key], pages, lambda x: x if alone else finish(predictor, x), weigh)
+        return _remembering(found) if callable(found) and pages.depth <= _REMEMBERED else found
 
     return answer
+
+
+def _remembering(probability: ByLastClick) -> ByLastClick:
+    """The same, worked out once where the components of a mixture ask alike."""
+    earlier: dict[tuple[int | None, int | None], tuple[Tensor, Tensor]] = {}
+
+    def remembered(last: Tensor, results: slice) -> Tensor:
+        key = results.start or 0, results.stop
+        if key not in earlier or not torch.equal(earlier[key][0], last):
+            earlier[key] = last, probability(last, results)
+        return earlier[key][1]
+
+    return remembered
 
 
 def _mean(predictor: LinearPredictor, moments: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ stored Gaussian sites and never needs old pages. In any other, it is added to th
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -117,6 +117,7 @@ class ComponentTerm(Term, ABC):
 
     scale: float | None = 1.0
     is_component = True
+    is_network: ClassVar[bool] = False
 
     @abstractmethod
     def component(self, arrays: dict[str, np.ndarray]) -> Component:

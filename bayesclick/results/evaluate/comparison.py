@@ -14,6 +14,7 @@ from bayesclick.data.log import ClickLog
 from bayesclick.data.vocabulary import Vocabulary
 from bayesclick.errors import DataError, whole_number
 from bayesclick.inference.program import inputs
+from bayesclick.inference.threads import cores_for, on_cores
 from bayesclick.results import arviz_compat
 from bayesclick.results.evaluate import page_scores
 from bayesclick.results.posterior import Posterior
@@ -72,7 +73,8 @@ def compare(
     for chunk, copies in _readings(posteriors, reader, log):
         encoded = _encoded(posteriors, copies)
         for name, rows in encoded.items():
-            found = scorer(posteriors[name].state, rows, seed)
+            with on_cores(cores_for(posteriors[name].state.guide.predictors)):
+                found = scorer(posteriors[name].state, rows, seed)
             parts[name].append(found if len(rows) == len(chunk) else _by_page(found, chunk))
         outcomes = next(x for x in encoded.values() if len(x) == len(chunk)).columns["click"]
         known, codes = known.extend(chunk.query.values)

@@ -113,7 +113,7 @@ def write_judgments(
         listing.name_blank_query(blank_query)
     _WRITERS[format](listing, **options)
     for caution in listing.cautions:
-        warnings.warn(caution, stacklevel=4)
+        warnings.warn(caution, stacklevel=5)
     return Exported(
         [str(file) for file in listing.files],
         format,

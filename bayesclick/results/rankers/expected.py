@@ -127,7 +127,7 @@ def expected_clicks(
     if unscored := given.report.get(scores.UNSCORED):
         notes = [f"{unscored:,} {scores.UNSCORED}, of {given.logged.starts[-1]:,}.", *notes]
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=4)
     return table
 
 

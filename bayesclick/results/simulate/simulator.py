@@ -20,6 +20,7 @@ from bayesclick.inference.program import inputs
 from bayesclick.inference.program.base import Program
 from bayesclick.inference.program.replay import Replay, click_distribution
 from bayesclick.inference.state import FitState
+from bayesclick.inference.threads import on_cores
 from bayesclick.results.evaluate import labels as tables
 from bayesclick.results.posterior import Posterior
 from bayesclick.results.prediction import BATCH_RESULTS
@@ -190,6 +191,7 @@ class Simulator:
             self.pairs, values, *sizes, temperature, shuffle, self._ranking_rng
         )
 
+    @on_cores()
     def simulate(self, rankings: Any, *, hidden: bool = False) -> ClickLog:
         """The same rankings, with one visit to each page.
 
@@ -246,6 +248,7 @@ class Simulator:
         values = [rows.column(name) if name in held else np.zeros(len(keys)) for name in names]
         self._remembered.update(zip(keys, np.array(values, float).T, strict=True))
 
+    @on_cores()
     def truth(self, rankings: Any) -> pd.DataFrame:
         """What these users really do on `rankings`, in input order.
 
