@@ -1,11 +1,12 @@
 """How right, and how quick, are `expected_clicks` and `opportunities`?
 
-    python inference/new_rankers.py verdicts|opportunities|times [--seeds 101 102] [--model Unified]
+    python inference/new_rankers.py verdicts|opportunities|times [--seeds 101] [--model Unified]
 
 The users are those of `bayesclick.experiments.worlds`, whose true clicks on any page are known.
 """
 
 import argparse
+import itertools
 import time
 
 import lightgbm
@@ -63,7 +64,15 @@ def trials(name, seed, model):
 
 
 def verdicts(seeds, model):
-    rows = [row for seed in seeds for name in worlds.WORLDS for row in trials(name, seed, model)]
+    rows = []
+    for seed, name in itertools.product(seeds, worlds.WORLDS):
+        for row in trials(name, seed, model):
+            rows.append(row)
+            print(
+                *(f"{x:.4f}" if isinstance(x, float) else x for x in row.values()),
+                sep=",",
+                flush=True,
+            )
     table = pd.DataFrame(rows).eval(
         """
         held = lower <= truth <= upper
@@ -72,7 +81,6 @@ def verdicts(seeds, model):
         wrong_side = (truth > 0.01 and upper < 0) or (truth < -0.01 and lower > 0)
         """
     )
-    print(table[table["method"] == "expected_clicks"].round(3).to_string(index=False))
     summary = {"held": "mean", "error": "mean", "width": "mean", "wrong_side": "sum"}
     for by in (["method", "candidate"], ["method", "world"], "method"):
         print(table.groupby(by, sort=False).agg(summary).sort_index().round(4).to_string())
@@ -103,7 +111,8 @@ def opportunities(seeds, model):
 def times(seeds, model):
     world = worlds.simulate("skim", 1_100_000, queries=20_000, seed=seeds[0])
     train, test = (bc.ClickLog(x) for x in (world.log[:10_000_000], world.log[10_000_000:]))
-    post, scores = model.fit(train, progress=False), world.candidate(1.0)
+    post = model.fit(train, passes=2, progress=False)  # a rough fit is no quicker to ask
+    scores = world.candidate(1.0)
     titles = scores[["doc"]].assign(title="A title of about the usual length for a shop's product")
     jobs = {
         "expected_clicks": lambda: post.expected_clicks(scores, test),
@@ -119,7 +128,7 @@ def times(seeds, model):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=["verdicts", "opportunities", "times"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101])
     parser.add_argument("--model", default="Unified")
     given = parser.parse_args()
     globals()[given.job](given.seeds, getattr(bc, given.model)())
