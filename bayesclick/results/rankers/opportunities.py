@@ -19,7 +19,7 @@ from bayesclick.results.draws import available, groups
 from bayesclick.results.rankers import outcomes
 
 _BUSIEST, _BLOCK = 200, 5000  # queries: the first always get all the draws
-_QUERIES_IN_ALL_DRAWS, _FEWEST_DRAWS = 100_000, 16
+_QUERIES_IN_ALL_DRAWS, _FEWEST_DRAWS = 100_000, 10
 _DRAWS_A_VISIT = 4  # a mean needs fewer kinds of visit than a spread needs draws
 _NOT_OF_A_VISIT = {"pair", "rank", "click", "satisfied", "count", DAY, LENGTHS, *HISTORY}
 

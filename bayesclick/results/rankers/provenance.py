@@ -10,6 +10,7 @@ from bayesclick.data.log import ClickLog
 from bayesclick.inference.state import FitState
 
 _MARK = "bayesclick.ranked_by"
+_ENOUGH_PAGES = 25_000  # they fix the weight of a good ranker's order to about 6%
 _PAGES_A_USER = 3  # for one query: a bot's hundreds would drown the people's
 
 
@@ -50,8 +51,10 @@ def held_out_pages(fit: FitState, log: ClickLog, rows: EncodedLog) -> np.ndarray
     if log.click is None or not log.click.any():
         return np.zeros(0, int)
     pages = unseen_pages(fit, log, rows)
-    if (users := log.users()) is None:
-        return pages
-    visits = pd.DataFrame({"user": users[pages], "query": log.query.codes[pages]})
-    turn = visits.groupby(["user", "query"], sort=False).cumcount().to_numpy()
-    return pages[(turn < _PAGES_A_USER) | (users[pages] == 0)]
+    if (users := log.users()) is not None:
+        visits = pd.DataFrame({"user": users[pages], "query": log.query.codes[pages]})
+        turn = visits.groupby(["user", "query"], sort=False).cumcount().to_numpy()
+        pages = pages[(turn < _PAGES_A_USER) | (users[pages] == 0)]
+    if len(pages) > _ENOUGH_PAGES:
+        pages = pages[np.linspace(0, len(pages) - 1, _ENOUGH_PAGES).astype(int)]
+    return pages
