@@ -125,10 +125,13 @@ def batches_of(log: ClickLog, pair_hashes: np.ndarray) -> tuple[Batches, np.ndar
     files = np.zeros(len(log), np.int32) if log.page_files is None else log.page_files
     team = log.team
     files, numbered = team.joined(files), all(team.all_gather(numbers is not None))
-    order = np.lexsort(
-        (team.joined(numbers), files) if numbered and numbers is not None else (files,)
-    )
-    pages = Fingerprints(*map(team.joined, (ids, results, clicks, _time_hashes(log))))[order]
+    keys = (team.joined(numbers), files) if numbered and numbers is not None else (files,)
+    pages = Fingerprints(*map(team.joined, (ids, results, clicks, _time_hashes(log))))
+    if all((key[1:] >= key[:-1]).all() for key in keys):
+        order = np.arange(len(files))
+    else:
+        order = np.lexsort(keys)
+        pages = pages[order]
     return Batches(pages, np.r_[run_starts(files[order]), len(order)]), order
 
 

@@ -14,6 +14,7 @@ from bayesclick.data.parsing import queries
 from bayesclick.team import Team
 
 _MOST_CHUNKS = 64
+_DENSE = 16  # integers are looked up in a table if at least one in so many of their range is used
 _FEW_IDS = 1000
 _SCANS_AN_INDEX = 8  # about how many scans of the ids cost as much as indexing them
 
@@ -66,10 +67,7 @@ class Vocabulary:
         if plain and len(ids) <= _FEW_IDS and next(self._small_searches) >= _SCANS_AN_INDEX:
             codes = self._index.get_indexer(_as_index(ids))
         else:
-            # Hashing the new ids and scanning the known ones saves keeping an index of the known.
-            found = pc.index_in(known, value_set=ids, skip_nulls=False).combine_chunks()
-            codes = np.full(len(ids), -1)
-            codes[found.drop_null().to_numpy()] = pc.indices_nonzero(found.is_valid()).to_numpy()
+            codes = _codes_of(ids, known)
         new = np.flatnonzero(codes < 0)
         if not len(new):
             return Vocabulary(known), codes
@@ -125,6 +123,23 @@ class Vocabulary:
 def _as_index(ids: pa.Array | pa.ChunkedArray) -> pd.Index:
     values = ids.to_numpy(zero_copy_only=False)
     return pd.Index(values, values.dtype)
+
+
+def _codes_of(ids: pa.Array, known: pa.ChunkedArray) -> np.ndarray:
+    """The place of each distinct id among the `known`, or -1."""
+    if pa.types.is_integer(ids.type) and not (ids.null_count or known.null_count) and len(ids):
+        numbers = ids.to_numpy()
+        low, high = int(numbers.min()), int(numbers.max())
+        if high - low < _DENSE * len(ids):  # a table is several times quicker than hashing
+            table, values = np.full(high - low + 1, -1), known.to_numpy()
+            within = np.flatnonzero((low <= values) & (values <= high))
+            table[values[within] - low] = within
+            return table[numbers - low]
+    # Hashing the new ids and scanning the known ones saves keeping an index of the known.
+    found = pc.index_in(known, value_set=ids, skip_nulls=False).combine_chunks()
+    codes = np.full(len(ids), -1)
+    codes[found.drop_null().to_numpy()] = pc.indices_nonzero(found.is_valid()).to_numpy()
+    return codes
 
 
 def _appended(known: pa.ChunkedArray, new: pa.Array) -> pa.ChunkedArray:
