@@ -23,10 +23,7 @@ from bayesclick.data.pages import Pages
 from bayesclick.distributions.base import completed, whole
 from bayesclick.distributions.page import ByLastClick
 from bayesclick.errors import DataError
-from bayesclick.inference.terms import LinearPredictor, Lookup, Matrix, Term, Vector
-
-# A learned precision has this Gamma prior, whose mean is a scale of 0.5.
-HYPER_SHAPE, HYPER_RATE = 0.5, 0.125
+from bayesclick.inference.terms import HYPER_SHAPE, LinearPredictor, Lookup, Matrix, Term, Vector
 
 PYRO_STACK = threading.RLock()
 """Pyro keeps one stack of handlers for all threads; hold this while a program runs."""
@@ -65,7 +62,7 @@ def score(predictor: LinearPredictor, pages: Pages) -> Tensor | ByLastClick:
             tables[term] = table.squeeze(-2) if table.dim() > 1 else table
             continue
         if scale is None:
-            hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE)
+            hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + term.hyper_rate)
             scale = pyro.sample(f"{name}_precision", hyperprior).rsqrt()[..., None]
         # Sampled in units of the scale: most weights are weakly determined, where that mixes best.
         unit = dist.Normal(zero, zero + 1).expand([len(term.levels(pages.rows))]).to_event(1)

@@ -59,7 +59,7 @@ _PAIR_ARRAYS = {
     "own": "local_precision",
 }
 _SAMPLE_ARRAYS = {"shared": "shared", "totals": "totals"}
-_DRIFT_FIELDS = {"day": "day", "log_likelihoods": "log_likelihoods"}
+_DRIFT_FIELDS = {"day": "day", "first_day": "first_day", "log_likelihoods": "log_likelihoods"}
 _FIT_FIELDS = {
     "pages": "pages",
     "impressions": "impressions",

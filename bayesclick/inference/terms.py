@@ -1,7 +1,7 @@
 """What a score is made of: tables of Gaussian weights, and how a result finds its row in each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
@@ -23,6 +23,7 @@ _RANK_BUCKET, _CELL_BUCKET = (
 )
 _LAYOUT_RANKS = 32
 
+HYPER_SHAPE = 0.5  # of a learned precision's Gamma prior
 USUAL_RANK_CENTRE = 1.5  # the mean log rank of a page of ten
 
 
@@ -34,15 +35,27 @@ class Term:
     ----------
     mean, scale
         Each weight's Gaussian prior. A scale of None is learned from the log.
+    typical_scale
+        Where a learned scale starts. Its precision has a Gamma prior whose mean is this scale's.
     """
 
     name: str
     mean: float = 0.0
     scale: float | None = None
+    typical_scale: float = field(default=0.5, kw_only=True)
     is_component: ClassVar[bool] = False
 
     def prior(self, mean: float, scale: float | None) -> Self:
         return replace(self, mean=mean, scale=scale)
+
+    def small(self) -> Self:
+        """With a learned scale that stays near zero unless the log asks for more."""
+        return replace(self, mean=0.0, scale=None, typical_scale=0.1)
+
+    @property
+    def hyper_rate(self) -> float:
+        """The rate of the learned precision's Gamma prior."""
+        return HYPER_SHAPE * self.typical_scale**2
 
     @property
     def reads(self) -> tuple[str, ...]:

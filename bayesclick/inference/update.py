@@ -18,6 +18,7 @@ from scipy import sparse
 from bayesclick.data.encoded import DAY, EncodedLog
 from bayesclick.inference.collective import Collective
 from bayesclick.inference.components.hooks import FitHooks
+from bayesclick.inference.guide.drift import Drift
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.rank_prior import UsualRanks, ranker_slope
@@ -85,7 +86,8 @@ def update(
         old = filtering.at_first_day(stored, variables, guide.drift, days)
     others = old
     if not whole:
-        others = _with_other_queries(stored, before, Marginals(guide, old_pairs), collective)
+        fitted = Marginals(replace(guide, drift=Drift()), old_pairs)  # under the priors as learned
+        others = _with_other_queries(stored, before, fitted, collective)
 
     large = pages >= _LARGE_PAGES or arriving >= _LARGE_RESULTS
     large = large and options.passes > 1 and not components

@@ -32,7 +32,7 @@ from bayesclick.inference.visitors.history import HISTORY, session_history
 from bayesclick.models.gcm import FeatureModel
 
 _SECONDS_A_DAY = 86_400
-_SHARED_PAIRS = 0.01  # the least share of pairs whose document has another query too
+_SHARED_PAIRS = 0.1  # the least share of pairs whose document has another query too
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -94,28 +94,31 @@ class Unified(FeatureModel):
 
     def program(self, pages: Pages) -> Tensor | None:
         whole_pages, features = not self._has("lone results"), self.feature_terms
-        by_last_click = [RANK_AND_LAST_CLICK.prior(0.0, None)] if whole_pages else []
+        by_last_click = [RANK_AND_LAST_CLICK.small()] if whole_pages else []
         history = [Covariate(name, scale=0.5) for name in HISTORY if self._has("sessions")]
         shared = self._has("shared documents") and "doc" not in self.doc
         appeal = [*self.attraction, *by_last_click, *features, *history]
-        appeal += [QUERY_SLOPE] * self.usual_rank + [Feature("doc")] * shared
-        reading: list[Term] = [BIAS.prior(2.0, 1.0), LOG_RANK.prior(-0.5, 1.0)]
+        appeal += [QUERY_SLOPE.small()] * self.usual_rank + [Feature("doc")] * shared
+        reading: list[Term] = [BIAS.prior(1.7, 0.5), LOG_RANK.prior(-0.5, 1.0)]
         reading += [RANK.prior(0.0, None), *by_last_click]
         reading += [RankByLayout("rank_and_layout", layout=self.layout)] if self.layout else []
 
         attract = self.chance("attractiveness", appeal, pages)
-        trust = self.chance("trust", [BIAS.prior(-2.0, 1.0), LOG_RANK.prior(-0.3, 0.3)], pages)
+        trust = self.chance("trust", [BIAS.prior(-2.0, 0.7), LOG_RANK.prior(-0.5, 0.1)], pages)
         drawn, examine = _either(attract, trust), self.chance("examination", reading, pages)
         self._observe_satisfaction(pages)
         if not whole_pages:
             return observe("clicks", self.by_position(drawn, examine, pages), pages.clicks)
 
-        after_click, after_skip = self.going_on([*by_last_click, *features, *history], pages, 1, 2)
+        after_click, after_skip = self.going_on(
+            [*by_last_click, *features, *history], pages, 1.5, 2.0
+        )
         ordinary = Chain(drawn, after_click, after_skip, pages.shown, examine)
-        share = self.chance("keen_share", [BIAS.prior(-0.7, 0.7)], pages)
-        keenness = self.chance("keenness", [BIAS.prior(-1.0, 0.7)], pages)
+        share = self.chance("keen_share", [BIAS.prior(-1.3, 0.7)], pages)
+        keenness = self.chance("keenness", [BIAS.prior(0.0, 0.3)], pages)
         patience = self.chance("keen_continuation", [BIAS.prior(1.0, 1.0)], pages)
-        keen = Chain(_either(drawn, keenness), patience, patience, pages.shown, examine)
+        looks_twice = _either(examine, examine)
+        keen = Chain(_either(drawn, keenness), patience, patience, pages.shown, looks_twice)
         return observe("clicks", Mixture([1 - share, share], [ordinary, keen]), pages.clicks)
 
     def _observe_satisfaction(self, pages: Pages) -> None:
@@ -127,8 +130,10 @@ class Unified(FeatureModel):
 
     def click_range(self, at_top: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         given = {name: np.atleast_1d(values)[0] for name, values in self.fixed.items()} | {**at_top}
-        keen = given.get("keen_share", 0) * given.get("keenness", 0)
-        return given["examination"] * (1 - (1 - given["trust"]) * (1 - keen)), given["examination"]
+        examine, trust = given["examination"], given["trust"]
+        share, keenness = given.get("keen_share", 0), given.get("keenness", 0)
+        ordinary, keen = (1 - share) * examine, share * examine * (2 - examine)
+        return ordinary * trust + keen * (1 - (1 - trust) * (1 - keenness)), ordinary + keen
 
     def for_log(self, log: ClickLog) -> Self:
         if self.found is not None:

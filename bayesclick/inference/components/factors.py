@@ -19,8 +19,8 @@ from scipy import sparse
 from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog, docs_of, queries_of
-from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 from bayesclick.inference.program.component import Component, ComponentTerm, Target
+from bayesclick.inference.terms import HYPER_SHAPE, PAIR
 
 _START_SCALE = 0.5
 _FIRST_WIDTH = 4  # dimensions tried at first; they double while new ones prove useful
@@ -44,7 +44,7 @@ class Factors(ComponentTerm):
         return FactorTables(self.rank, query, doc)
 
     def sampled(self, site: str, rows: EncodedLog, zero: Tensor) -> Tensor:
-        hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + HYPER_RATE).expand([self.rank])
+        hyperprior = dist.Gamma(zero + HYPER_SHAPE, zero + PAIR.hyper_rate).expand([self.rank])
         product = zero + 1
         for side in _SIDES:
             precision = pyro.sample(f"{site}.{side}.precision", hyperprior.to_event(1))
@@ -140,7 +140,7 @@ class Vectors:
         mean, precision = _times(covariance, sites.precision_mean), self.precision
         if learn:  # MacKay's fixed point
             determined = (1 - precision * np.einsum("nii->ni", covariance)).sum(0)
-            precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * HYPER_RATE)
+            precision = (determined + 2 * HYPER_SHAPE) / ((mean**2).sum(0) + 2 * PAIR.hyper_rate)
         return Vectors(mean, covariance, precision)
 
 

@@ -18,8 +18,7 @@ from scipy import sparse
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.guide.sites import scale_rows
 from bayesclick.inference.optim.elbo import ELBO, Parameters
-from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
-from bayesclick.inference.terms import BIAS, PAIR, QUERY, Term
+from bayesclick.inference.terms import BIAS, HYPER_SHAPE, PAIR, QUERY, Term
 
 LOG_NOISE = "log_noise"
 _ROUNDS, _SCALE_STEPS = 6, 40
@@ -76,7 +75,7 @@ class _Table:
 
 
 def _precision(determined: float, squares: float) -> float:
-    return float((determined + 2 * HYPER_SHAPE) / (squares + 2 * HYPER_RATE))
+    return float((determined + 2 * HYPER_SHAPE) / (squares + 2 * PAIR.hyper_rate))
 
 
 def least_squares_start(elbo: ELBO, parameters: Parameters, rows: EncodedLog) -> Parameters | None:

@@ -23,7 +23,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, logit
 
 from bayesclick.inference.guide.variables import dot, product
-from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
+from bayesclick.inference.terms import HYPER_SHAPE, PAIR
 
 DENSE_WEIGHTS = 400
 _MOST_STEPS, _CG_STEPS, _SCALE_STEPS = 30, 30, 20
@@ -120,7 +120,7 @@ class MainEffects:
     @classmethod
     def prior(cls, scales: list[float | None]) -> "MainEffects":
         """No weights yet, in groups with these prior scales. None is learned."""
-        precisions = np.array([x**-2 if x else HYPER_SHAPE / HYPER_RATE for x in scales])
+        precisions = np.array([x**-2 if x else HYPER_SHAPE / PAIR.hyper_rate for x in scales])
         learned, empty = np.array([x is None for x in scales]), np.zeros(0)
         site = Precision(empty, np.zeros(0, np.int64), np.zeros((0, 0)))
         return cls(np.zeros(len(scales), np.int64), precisions, learned, empty, site, empty)
@@ -250,7 +250,7 @@ class MainEffects:
                 np.bincount(group, x, len(precisions))
                 for x in (information / total, (self.mean / variance / total) ** 2)
             )
-            update = (determined + 2 * HYPER_SHAPE) / (squares + 2 * HYPER_RATE)
+            update = (determined + 2 * HYPER_SHAPE) / (squares + 2 * PAIR.hyper_rate)
             precisions = np.where(self.learned, update, precisions)
         # The dense weights move together, so they wait for the next Newton step.
         shrinkage = 1 / variance / (information + precisions[group])

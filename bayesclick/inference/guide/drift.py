@@ -22,21 +22,46 @@ VARIANCES = np.r_[0, 1e-5 * 2.0 ** np.arange(14)]
 """The grid of q. Saved files hold a log-likelihood for each, so it never changes."""
 
 _LOG_ODDS_OF_NO_DRIFT = 5.0
+# The sites are linearised, which makes the filter too sure. Extra process noise is the usual cure.
+_INFLATION = 1.6
 
 
 @dataclass(frozen=True)
 class Drift:
-    """The `day` that the sites describe, and each predictor's log-likelihood of `VARIANCES`."""
+    """The days of a log, and each predictor's log-likelihood of `VARIANCES`.
+
+    The sites describe `day`. The walk has run since `first_day`.
+    """
 
     day: float | None = None
+    first_day: float | None = None
     log_likelihoods: dict[str, list[float]] = field(default_factory=dict)
 
     def variance(self, predictor: str) -> float:
-        """Zero, unless the log is clearly for drift; then the posterior mean of q."""
+        """Zero, unless the log is clearly for drift; then the most likely q."""
         values = np.array(self.log_likelihoods.get(predictor, [0.0]))
         if values.max() - values[0] < _LOG_ODDS_OF_NO_DRIFT:
             return 0.0
-        return float(np.average(VARIANCES, weights=np.exp(values - values.max())))
+        best = int(values.argmax())
+        if not 1 < best < len(values) - 1:
+            return float(VARIANCES[best])
+        below, peak, above = values[best - 1 : best + 2]  # a parabola in log q through these
+        return float(VARIANCES[best] * 2 ** ((above - below) / (4 * peak - 2 * above - 2 * below)))
+
+    def process_noise(self, predictor: str) -> float:
+        """The variance a day by which the filter diffuses the sites."""
+        return _INFLATION * self.variance(predictor)
+
+    def prior_precision(self, predictor: str, learned: float) -> float:
+        """The pairs' prior precision now, from the one that was `learned` over all the days.
+
+        The walk has spread the pairs further since. That part saturates at the learned variance,
+        because relevance does not spread without end.
+        """
+        if self.day is None or self.first_day is None:
+            return learned
+        walked = self.variance(predictor) * (self.day - self.first_day) * learned
+        return learned / (1 + walked / (1 + walked))
 
 
 class Period(NamedTuple):

@@ -18,7 +18,7 @@ from bayesclick.inference.guide.sites import PairSites, join, widened
 from bayesclick.inference.guide.variables import Precisions, initial_precisions, product
 from bayesclick.inference.guide.weights import Weights
 from bayesclick.inference.program.component import Component
-from bayesclick.inference.terms import LinearPredictor, Term, UsualRank
+from bayesclick.inference.terms import PAIR, LinearPredictor, Term, UsualRank
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,15 @@ class Guide:
         for term in (term for predictor in self.predictors for term in predictor.terms):
             rows = term.completed(rows, lambda: self.known_keys, learning)
         return rows
+
+    @cached_property
+    def precisions_now(self) -> Precisions:
+        """The prior precisions, with what drift has added to the spread of the pairs."""
+        tables = {name: f"{name}.{PAIR.name}" for name in self.drift.log_likelihoods}
+        now = {
+            t: self.drift.prior_precision(name, self.precisions[t]) for name, t in tables.items()
+        }
+        return self.precisions | now
 
     def predictor(self, name: str) -> LinearPredictor:
         for predictor in self.predictors:

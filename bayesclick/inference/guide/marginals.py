@@ -121,7 +121,7 @@ class Marginals:
         self.variables = Variables(
             guide.predictors, guide.weights, pairs, usual.mean, components=guide.components
         )
-        self.local_blocks = self.variables.local_blocks(pairs.local_precision, guide.precisions)
+        self.local_blocks = self.variables.local_blocks(pairs.local_precision, guide.precisions_now)
         self.cross_precision = [
             widened(cross, len(pairs), len(guide.weights)) for cross in pairs.cross_precision
         ]

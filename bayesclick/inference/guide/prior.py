@@ -13,8 +13,7 @@ from scipy import sparse
 from bayesclick.inference.guide.gaussian import Guide
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.sites import PairSites
-from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
-from bayesclick.inference.terms import PAIR, LinearPredictor, Term
+from bayesclick.inference.terms import HYPER_SHAPE, PAIR, LinearPredictor, Term
 
 
 def without_data(guide: Guide) -> Guide:
@@ -60,7 +59,9 @@ def scale_draws(
     mean = np.array([precision for precision, _ in learned.values()])
     shape = HYPER_SHAPE + np.array([np.square(shares).sum() / 2 for _, shares in learned.values()])
     posterior = rng.gamma(shape, mean / shape, (count, len(mean)))
-    prior = rng.gamma(HYPER_SHAPE, 1 / HYPER_RATE, posterior.shape)
+    terms = {each.table(term): term for each in guide.predictors for term in each.terms}
+    rates = np.array([terms.get(table, PAIR).hyper_rate for table in learned])
+    prior = rng.gamma(HYPER_SHAPE, 1 / rates, posterior.shape)
     return list(learned), posterior**-0.5, prior**-0.5
 
 

@@ -5,7 +5,7 @@ A shared weight is N(mean, 1 / tau) for its table's tau. A local predictor's tot
     t ~ N(C w + f, Z' diag(1 / lambda) Z + I / tau),
 
 where C w is the bias and the usual rank's term, f any components, and Z the query effects' design.
-A learned precision is Gamma(HYPER_SHAPE, HYPER_RATE).
+A learned precision is Gamma(HYPER_SHAPE, `Term.hyper_rate`).
 """
 
 from collections.abc import Iterable
@@ -21,9 +21,8 @@ from bayesclick.inference.collective import Collective
 from bayesclick.inference.guide.local import LocalBlock, Queries, QueryEffect
 from bayesclick.inference.guide.sites import PairSites, among
 from bayesclick.inference.guide.weights import Weights
-from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
 from bayesclick.inference.program.component import Component
-from bayesclick.inference.terms import PAIR, QUERY, USUAL_RANK, LinearPredictor
+from bayesclick.inference.terms import HYPER_SHAPE, PAIR, QUERY, USUAL_RANK, LinearPredictor
 
 Precisions = dict[str, float]
 """Each table's prior precision, by "predictor.term"; each `LocalBlock.overlap`, by "predictor"."""
@@ -31,7 +30,7 @@ Precisions = dict[str, float]
 
 def initial_precisions(predictors: Iterable[LinearPredictor]) -> Precisions:
     return {
-        predictor.table(term): HYPER_SHAPE / HYPER_RATE if term.scale is None else term.scale**-2
+        predictor.table(term): (term.scale or term.typical_scale) ** -2
         for predictor in predictors
         for term in predictor.terms
     }
@@ -69,6 +68,11 @@ class Variables:
     def learned(self) -> tuple[str, ...]:
         """The tables whose scale is learned."""
         return tuple(p.table(t) for p in self.predictors for t in p.terms if t.scale is None)
+
+    @cached_property
+    def hyper_rates(self) -> np.ndarray:
+        """For each of those, the rate of its precision's prior."""
+        return np.array([t.hyper_rate for p in self.predictors for t in p.terms if t.scale is None])
 
     @cached_property
     def queries(self) -> Queries:
@@ -147,7 +151,7 @@ class Variables:
     def hyperprior(self, precisions: Precisions) -> float:
         """The log prior density of the learned log precisions, up to a constant."""
         values = np.array([precisions[table] for table in self.learned])
-        return float((HYPER_SHAPE * np.log(values) - HYPER_RATE * values).sum())
+        return float((HYPER_SHAPE * np.log(values) - self.hyper_rates * values).sum())
 
     def joint_precision(
         self, k: int, block: LocalBlock, cross: sparse.csr_array

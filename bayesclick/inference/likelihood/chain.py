@@ -11,7 +11,7 @@ which attraction and examination trade off. The second is an outer product, whic
 only near the optimum. So a step takes a constant's cross terms by finite differences instead.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, reduce
 from itertools import combinations_with_replacement
 from operator import add
@@ -103,18 +103,34 @@ class ChainLikelihood(SparseLikelihood):
         return 1 - 2 * (np.bitwise_count(bits) & 1).astype(np.int8)
 
     def curvature(self, evaluation: SparseEvaluation) -> Curvature:
+        return self.step_curvature(evaluation, {})
+
+    def step_curvature(
+        self, evaluation: SparseEvaluation, overlaps: Mapping[str, float]
+    ) -> Curvature:
+        """A predictor whose overlap is negative gets that much more curvature.
+
+        Probabilities that multiply down a page, as that of going on after a skip does, reinforce
+        each other. A step by each one's own curvature would overshoot several times over.
+        """
         found = evaluation.derivatives
         if self._blocks and self._blocks[-1] not in found.curvature:
             found = self._differentiate(
                 evaluation.moments, self._blocks, bool(self._may_be_factors)
             )
-        blocks = dict(found.curvature)
+        blocks, local = dict(found.curvature), evaluation.local_precision.copy()
+        for name, k in self.local.items():
+            if (factor := 1 - overlaps.get(name, 0.0)) > 1:
+                local[k] *= factor
+                blocks[name, name] = (
+                    blocks.get((name, name), evaluation.derivatives.curvature[name, name]) * factor
+                )
         for i, j in ((i, x.name) for i, x in enumerate(self.predictors) if x.constant):
             mean, sd = evaluation.moments[j]
             moved = self._differentiate(evaluation.moments | {j: (mean + _FINITE_DIFFERENCE, sd)})
             for k in (each.name for each in self.predictors[: i + 1]):
                 blocks[k, j] = (found.gradient[k] - moved.gradient[k]) / _FINITE_DIFFERENCE
-        curvature = self._assembled(evaluation.local_precision, blocks)
+        curvature = self._assembled(local, blocks)
         return self._with_cross_terms(curvature, found) if self._may_be_factors else curvature
 
     def final_curvature(

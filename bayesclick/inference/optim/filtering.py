@@ -79,7 +79,7 @@ def at_first_day(
     """The earlier chunks' sites, as of the day on which this one starts."""
     gap = 0.0 if drift.day is None else max(days.first - drift.day, 0.0)
     for k, predictor in enumerate(variables.local_predictors):
-        if added := drift.variance(predictor.name) * gap:
+        if added := drift.process_noise(predictor.name) * gap:
             sites = diffused(sites, k, 1 / (1 + sites.curvature.local_precision[k] * added))
     return sites
 
@@ -99,6 +99,8 @@ def up_to_date(
     `earlier` holds the earlier chunks' sites as they were stored.
     """
     variables, point, likelihood = elbo.variables, optimum.expansion_point, elbo.likelihood
+    first = days.first if drift.first_day is None else min(days.first, drift.first_day)
+    drift = replace(drift, first_day=first)
     if drift.day is None and len(days.spans) == 1:
         return sites, replace(drift, day=days.now)
     guide, blocks = elbo.normal(replace(optimum.parameters, mean=point))
@@ -132,10 +134,12 @@ def up_to_date(
         prior_mean = -blocks[k].split(totals[k] - variables.centre(k, shared))[1]
         values = _log_likelihoods(periods, prior_mean, blocks[k].pair_precision, elbo.collective)
         values += drift.log_likelihoods.get(predictor.name, 0.0)
-        drift = replace(drift, log_likelihoods=drift.log_likelihoods | {predictor.name: [*values]})
-        gradient, precision = filtered(periods, drift.variance(predictor.name))
+        drift = replace(
+            drift, log_likelihoods=drift.log_likelihoods | {predictor.name: values.tolist()}
+        )
+        gradient, precision = filtered(periods, drift.process_noise(predictor.name))
         static = sites.curvature.local_precision[k]
-        if drift.variance(predictor.name):
+        if drift.process_noise(predictor.name):
             known = (static > 1e-6) & (precision > 1e-6)
             kept = np.divide(precision, static, out=np.ones_like(static), where=known)
             change = gradient - kept * static_gradient[k]

@@ -13,8 +13,7 @@ import numpy as np
 from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.optim.newton import NewtonSystem
-from bayesclick.inference.primitives import HYPER_RATE, HYPER_SHAPE
-from bayesclick.inference.terms import PAIR
+from bayesclick.inference.terms import HYPER_SHAPE, PAIR
 
 
 class Hyperparameters:
@@ -67,10 +66,11 @@ class Hyperparameters:
         sums += np.transpose([self._by_table(x) for x in (gamma, gamma**2, offset**2)])
 
         precision = np.array([precisions[table] for table in tables])
+        rate = variables.hyper_rates[: len(tables)]  # all of them, or none
         self.scales = precision**-0.5
-        self.gradient = sums[:, 0] / 2 + HYPER_SHAPE - precision * (sums[:, 2] / 2 + HYPER_RATE)
+        self.gradient = sums[:, 0] / 2 + HYPER_SHAPE - precision * (sums[:, 2] / 2 + rate)
         # The gradient's size damps the step, as it does the means'.
-        self.information = sums[:, 1] / 2 + HYPER_RATE * precision + np.abs(self.gradient)
+        self.information = sums[:, 1] / 2 + rate * precision + np.abs(self.gradient)
 
     def _by_table(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._table_of, values, len(self.tables) + 1)[:-1]

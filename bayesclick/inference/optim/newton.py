@@ -35,10 +35,6 @@ class NewtonSystem:
     chunk
         The part of `curvature` that a chain's pages gave, and their gradients. S then gets the
         cross terms that this part lacks, which `correction` holds.
-    damped
-        Whether the system is for a step. Probabilities that multiply down a page, as that of going
-        on after a skip does, reinforce each other: their overlap is negative. A step by each one's
-        own curvature would overshoot several times over, so B is scaled up for dt's first term.
 
     Attributes
     ----------
@@ -56,16 +52,9 @@ class NewtonSystem:
         curvature: Curvature,
         precisions: Precisions,
         chunk: tuple[Curvature, PageGradients | None] | None = None,
-        damped: bool = False,
     ) -> None:
         self.variables, collective = variables, variables.collective
-        self.blocks = self._step_blocks = variables.local_blocks(
-            curvature.local_precision, precisions
-        )
-        overlaps = np.array([precisions.get(x.name, 0.0) for x in variables.local_predictors])
-        if damped and (overlaps < 0).any():
-            scaled = curvature.local_precision * (1 - overlaps.clip(max=0))[:, None]
-            self._step_blocks = variables.local_blocks(scaled, precisions)
+        self.blocks = variables.local_blocks(curvature.local_precision, precisions)
         self.prior = variables.shared_precision(precisions)
         self.links: list[sparse.csr_array] = []
         self.shared = curvature.shared
@@ -175,16 +164,10 @@ class NewtonSystem:
         """The Newton step."""
         reduced, iterate = self._reduced(gradient), len(self.variables.weights.diagonal)
         shared = self._conjugate_gradients(reduced) if iterate else self._precondition(reduced)
-        local = self.variables.split(gradient)[0]
-        totals = [
-            block.solve(g - link @ shared)
-            if damped is block
-            else damped.solve(g) - block.solve(link @ shared)
-            for block, damped, link, g in zip(
-                self.blocks, self._step_blocks, self.links, local, strict=True
-            )
-        ]
-        return np.concatenate([*totals, shared])
+        local = zip(self.blocks, self.links, self.variables.split(gradient)[0], strict=True)
+        return np.concatenate(
+            [*(block.solve(g - link @ shared) for block, link, g in local), shared]
+        )
 
     def _precondition(self, vector: np.ndarray) -> np.ndarray:
         dense, factor = self.variables.weights.dense, self.covariance_factor

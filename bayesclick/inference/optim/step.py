@@ -32,8 +32,10 @@ _STEP_LIMIT = 1.0  # no variable moves further in one step
 # How far the means may move before the curvature is found again. A warm start needs it less.
 _STALE, _STALE_IF_WARM = 0.15, 0.25
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
-_ELBO_NOISE = 1e-5  # quadrature puts the variances' fixed point a little off the ELBO's peak
-_PATIENCE, _STALL = 15, 1e-4  # after this many steps, the least that four must move the ELBO
+_ELBO_NOISE = 1e-2  # the share of the ELBO by which new variances and scales can move it
+
+_STALL, _FEW_STEPS, _PATIENCE = 1e-4, 3, 10  # a share of the ELBO, and two counts of steps
+_LEAST_RADIUS = 0.05
 _MOST_BACKTRACKS = 3
 _DAMPING = 0.6
 _RELAXATION = 0.8  # a variance moves this far to its target; all the way, it can oscillate
@@ -57,8 +59,10 @@ class State:
         The last accepted point, the pass made there, and the ELBO's gradient there.
     move
         The step to try next: in the means, and then in the learned log precisions.
-    values
-        The ELBO at each accepted point.
+    values, gains
+        The ELBO at each accepted point, and the rise that the step planned there promised.
+    radius
+        The trust region: how far a dense weight may move. It shrinks when a step overshoots.
     warm
         Whether the shared weights started near their optimum.
     knows_overlap
@@ -73,6 +77,8 @@ class State:
     evaluation: Evaluation | None = None
     linearisation: Linearisation | None = None
     values: tuple[float, ...] = ()
+    gains: tuple[float, ...] = ()
+    radius: float = _STEP_LIMIT
     passes: int = 0
     backtracks: int = 0
     knows_overlap: bool = False
@@ -119,25 +125,30 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     )
     value, gradient, evaluation = elbo(parameters, refresh)
     if state.values and not last and state.backtracks < _MOST_BACKTRACKS:
-        gain = value - min(state.values[-2:]) + _ELBO_NOISE * abs(value)
-        if (share := _share_to_keep(elbo, state, gain, gradient)) < 1:
+        share = _share_to_keep(elbo, state, value, gradient)
+        if share < 1:
             logger.debug("the ELBO fell to %.2f", value)
             backtracks = state.backtracks + 1
-            return replace(state, move=state.move * share, passes=count, backtracks=backtracks)
+            radius = max(share * _largest(elbo, state.move), _LEAST_RADIUS)
+            return replace(
+                state, move=state.move * share, passes=count, backtracks=backtracks, radius=radius
+            )
     nearby = bool(state.values) and elbo.root_mean_square(state.move[: len(gradient)]) < _NEARBY
+
+    radius = state.radius if state.backtracks else min(2 * state.radius, _STEP_LIMIT)
 
     local = elbo.local_precision(evaluation)
     if count >= 3:
         local = parameters.local_precision + _RELAXATION * (local - parameters.local_precision)
     parameters = replace(parameters, local_precision=local)
-    if refresh or old is None:
-        parameters, linearisation = _linearised(elbo, parameters, gradient, evaluation)
-    else:
-        linearisation = old
     measure = nearby and count > 2 and not state.knows_overlap and elbo.share > 0
     if measure:
         precisions = parameters.precisions | elbo.overlaps(evaluation, parameters)
         parameters = replace(parameters, precisions=precisions)
+    if refresh or old is None:
+        parameters, linearisation = _linearised(elbo, parameters, gradient, evaluation, radius)
+    else:
+        linearisation = old
 
     system = linearisation.system
     blocks = elbo.variables.local_blocks(local, parameters.precisions)
@@ -154,11 +165,14 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         lbfgs = state.lbfgs.updated(state.move, state.gradient, whole)
     if nearby or last or count > 8:
         move = lbfgs.step(whole, partial(scales.solve, system))
+        if lbfgs.history and _largest(elbo, move) > 2 * radius:  # its history has misled it
+            lbfgs, move = LBFGS(elbo.inner), scales.solve(system, whole)
     else:  # the scales would absorb an error in the means
         move = np.r_[system.solve(gradient), 0 * scales.gradient]
     size, values = _size(elbo, move, blocks, scales, system), (*state.values, value)
     logger.debug("pass %d: ELBO %.2f, step %.3f, new curvature %s", count, value, size, refresh)
-    move = _bounded(elbo, move)
+    move = _bounded(elbo, move, radius)
+    gains = (*state.gains, abs(elbo.inner(move, whole)) / 2)
     distance = elbo.root_mean_square(move[: len(gradient)])
     distance += np.abs(move[len(gradient) :]).max(initial=0) / 8
     return State(
@@ -170,9 +184,11 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         evaluation,
         linearisation._replace(distance=linearisation.distance + distance),
         values,
+        gains,
+        radius,
         count,
         knows_overlap=state.knows_overlap or measure,
-        converged=bool(nearby and (size < tolerance or _stalled(values))),
+        converged=bool(nearby and (size < tolerance or _stalled(gains, values))),
     )
 
 
@@ -199,38 +215,45 @@ def _pairs_alone(elbo: ELBO, state: State) -> State:
     )
 
 
-def _share_to_keep(elbo: ELBO, state: State, gain: float, gradient: np.ndarray) -> float:
-    """The variances change too, so a small loss alone does not show that the means overshot."""
-    if gain >= 0:
-        return 1.0
+def _share_to_keep(elbo: ELBO, state: State, value: float, gradient: np.ndarray) -> float:
+    """1, unless the move overshot; then where the slope along it is zero, by the secant rule.
+
+    The ELBO alone cannot judge a small loss, since it also moves with the variances and the scales.
+    """
     move = state.move[: len(gradient)]
-    rising, falling = elbo.inner(move, state.gradient[: len(move)]), -elbo.inner(move, gradient)
-    if not np.isfinite(gain + falling):
+    before, after = elbo.inner(move, state.gradient[: len(move)]), elbo.inner(move, gradient)
+    loss = state.values[-1] - value
+    if not np.isfinite(loss + after):
         return 0.1
-    if falling > abs(rising) / 2:
-        return float(np.clip(rising / (abs(rising) + falling), 0.1, 0.6))
-    return 0.3 if -gain > 2 * abs(rising) > 50 else 1.0
+    if loss > 0 and -after > abs(before):
+        return float(np.clip(before / (abs(before) - after), 0.1, 0.5))
+    return 0.3 if loss > _ELBO_NOISE * abs(value) + abs(before) else 1.0
 
 
 def _linearised(
-    elbo: ELBO, parameters: Parameters, gradient: np.ndarray, evaluation: Evaluation
+    elbo: ELBO, parameters: Parameters, gradient: np.ndarray, evaluation: Evaluation, radius: float
 ) -> tuple[Parameters, Linearisation]:
     """The curvature at a pass, and the parameters with the shared variances that it gives."""
-    curvature = elbo.likelihood.curvature(evaluation)
+    curvature = elbo.likelihood.step_curvature(evaluation, parameters.precisions)
     total = elbo.old.curvature + elbo.bounded(curvature, evaluation)
     local, shared = elbo.variables.split(np.abs(gradient) * _DAMPING)
     damping = sparse.diags_array(shared / elbo.collective.size, format="csr")
     damped = Curvature(total.local_precision + local, total.cross_precision, total.shared + damping)
-    system = NewtonSystem(elbo.variables, damped, parameters.precisions, damped=True)
-    system.restrain(gradient, _STEP_LIMIT / 2)
+    system = NewtonSystem(elbo.variables, damped, parameters.precisions)
+    system.restrain(gradient, radius / 2)
     diagonal = elbo.collective.all_reduce(total.shared.diagonal()).clip(0)
     diagonal = np.maximum(diagonal, parameters.shared_precision / 2)
     return replace(parameters, shared_precision=diagonal), Linearisation(curvature, system)
 
 
-def _stalled(values: tuple[float, ...]) -> bool:
-    """Predictors that explain the same thing, as the GCM's do, can drift with nothing to gain."""
-    return len(values) > _PATIENCE and np.ptp(values[-5:]) < _STALL * abs(values[-1])
+def _stalled(gains: tuple[float, ...], values: tuple[float, ...]) -> bool:
+    """Whether the last steps promised next to nothing, or many have brought next to nothing.
+
+    Predictors that explain the same clicks, as the GCM's do, can drift far along a flat ridge.
+    """
+    least = _STALL * abs(values[-1])
+    brought = max(values[-_PATIENCE:]) - max(values[:-_PATIENCE], default=-np.inf)
+    return brought < least or (len(gains) >= _FEW_STEPS and sum(gains[-_FEW_STEPS:]) < least)
 
 
 def _size(
@@ -251,11 +274,15 @@ def _size(
     return float(max(elbo.root_mean_square(means), dense / 8, scale))
 
 
-def _bounded(elbo: ELBO, move: np.ndarray) -> np.ndarray:
+def _largest(elbo: ELBO, move: np.ndarray) -> float:
+    """The furthest that a dense weight moves."""
+    return float(np.abs(move[elbo.local_size + elbo.variables.weights.dense]).max(initial=1e-30))
+
+
+def _bounded(elbo: ELBO, move: np.ndarray, radius: float) -> np.ndarray:
     """The move, shortened as a whole if a dense weight or a scale would go too far."""
-    shared, weights = move[elbo.local_size :], elbo.variables.weights
-    leading = np.r_[shared[weights.dense], shared[len(weights) :]]
-    move = move * min(1.0, _STEP_LIMIT / float(np.abs(leading).max(initial=1e-30)))
+    scales = np.abs(move[elbo.local_size + len(elbo.variables.weights) :]).max(initial=1e-30)
+    move = move * min(1.0, radius / _largest(elbo, move), _STEP_LIMIT / float(scales))
     return move.clip(-_STEP_LIMIT, _STEP_LIMIT, out=move)
 
 
