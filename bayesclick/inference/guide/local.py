@@ -162,11 +162,16 @@ class LocalBlock:
 
     @property
     def common_sd(self) -> np.ndarray:
-        """[pair]: the standard deviation that a total has from its query's first effect."""
+        """[pair]: the standard deviation that a total shares with its query's other pairs.
+
+        It comes from the query's first effect, and where sites overlap, from the pairs' own too.
+        """
         if not self.effects:
             return 0 * self.shrinkage
         covariate, _, variance = self._posterior_directions[0]
-        return _times(self.shrinkage * self.queries.spread(np.sqrt(variance)), covariate)
+        return _times(
+            self.shrinkage * self.queries.spread(np.sqrt(variance * (1 + self.overlap))), covariate
+        )
 
     def split(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Totals less their centres, as the most likely [effect, query] u and [pair] e."""

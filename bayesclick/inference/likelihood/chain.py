@@ -119,9 +119,9 @@ class ChainLikelihood(SparseLikelihood):
                 evaluation.moments, self._blocks, bool(self._may_be_factors)
             )
         blocks, local = dict(found.curvature), evaluation.local_precision.copy()
-        for name, k in self.local.items():
+        for name, place in self.local.items():
             if (factor := 1 - overlaps.get(name, 0.0)) > 1:
-                local[k] *= factor
+                local[place] *= factor
                 blocks[name, name] = (
                     blocks.get((name, name), evaluation.derivatives.curvature[name, name]) * factor
                 )
