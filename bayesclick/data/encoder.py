@@ -107,7 +107,9 @@ class Encoder:
 
     def _pairs(self, log: ClickLog) -> tuple[np.ndarray, np.ndarray]:
         folds = log.team.first(log.folds_queries)
-        known = self.vocabularies.setdefault("query", Vocabulary.empty(folds))
+        if "query" not in self.vocabularies:
+            self.vocabularies["query"] = Vocabulary.empty(folds)
+        known = self.vocabularies["query"]
         # The first fit decides whether spellings are one query, however a later log was read.
         searched = log.query if known.folded else log.written_query
         query, doc = np.repeat(searched.codes, np.diff(log.starts)), log.doc.codes
