@@ -146,6 +146,8 @@ def _cells(term: Term, pages: Pages, last: Tensor, results: slice) -> Tensor:
         above = rank_at.take(last.cpu().numpy() * len(pages) + np.arange(len(pages))[:, None])
         columns = {"rank": rank_at[1:].T[:, results], "last_click": above}
         answer = torch.as_tensor(term.lookup(columns.__getitem__)[0])
+        if last.dim() > 1 and last.stride(-2) == 0 and (answer == answer[..., :1, :]).all():
+            answer = answer[..., :1, :]  # one page's weights serve for all
         pages.memo[type(term)] = (last, results), answer
     return answer
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from bayesclick.data.arrays import run_starts
+from bayesclick.data.arrays import ranges, run_starts
 from bayesclick.data.encoded import EncodedLog, docs_of, pair_keys, queries_of
 from bayesclick.data.encoder import last_values
 from bayesclick.data.vocabulary import as_ids
@@ -28,6 +28,7 @@ from bayesclick.results.rankers.provenance import marked
 PairFeatures = Mapping[str, np.ndarray]
 
 _BLOCK_PAIRS = 8192
+_FEWEST_DRAWS = 4  # fewer would save less than another block costs
 _THOMPSON_DRAWS = 1024  # a query with more pages than this uses its draws again
 
 
@@ -136,19 +137,22 @@ def _known_pairs(fit: FitState, query: object) -> tuple[EncodedLog, pd.DataFrame
     return EncodedLog.of_pairs(starts, {"pair": pair}, {"pair": keys}), pd.DataFrame(table)
 
 
-def _blocks(rows: EncodedLog) -> Iterator[tuple[slice, np.ndarray, PairFeatures]]:
-    """Runs of whole queries among the rows' pairs, with their keys and features."""
-    starts = run_starts(queries_of(rows.keys))
-    bounds = np.r_[starts[run_starts(starts // _BLOCK_PAIRS)], len(rows.keys)]
-    pair_features = last_values(
+def _blocks(
+    rows: EncodedLog, kinds: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray, PairFeatures]]:
+    """Whole queries among the rows' pairs: their places, keys and features.
+
+    Without `kinds`, they come in order. With a kind for each pair, a block has only one kind.
+    """
+    features = last_values(
         rows, tuple(rows.columns.keys() - {"pair", "rank", "click", "satisfied"})
     )
-    for block in map(slice, bounds[:-1], bounds[1:]):
-        yield (
-            block,
-            rows.keys[block],
-            {name: values[block] for name, values in pair_features.items()},
-        )
+    kinds = np.zeros(len(rows.keys), int) if kinds is None else kinds
+    for kind in np.unique(kinds):
+        places = np.flatnonzero(kinds == kind)
+        starts = run_starts(queries_of(rows.keys[places]))
+        for block in np.split(places, starts[run_starts(starts // _BLOCK_PAIRS)][1:]):
+            yield block, rows.keys[block], {name: x[block] for name, x in features.items()}
 
 
 def _summary(
@@ -174,12 +178,14 @@ def _thompson(fit: FitState, rows: EncodedLog, names: tuple[str, ...], seed: int
     turn[by_query] = np.arange(len(rows)) - np.searchsorted(queries[by_query], queries[by_query])
     turn = turn.repeat(np.diff(rows.starts))
     order, score = np.argsort(pair), np.empty(len(pair))
-    ordered = pair[order]
-    for block, keys, pair_features in _blocks(rows):
-        inside = order[slice(*np.searchsorted(ordered, [block.start, block.stop]))]
+    bounds = np.r_[0, np.bincount(pair, minlength=len(rows.keys)).cumsum()]
+    # Queries with about as many pages go together, so that no rare one gets a common one's draws.
+    pages = np.bincount(queries).clip(_FEWEST_DRAWS, _THOMPSON_DRAWS)[rows.by_pair["query"]]
+    for block, keys, pair_features in _blocks(rows, np.ceil(np.log2(pages) / 2)):
+        inside = order[ranges(bounds[block], bounds[block + 1])]
         count = available(fit.guide, int(np.clip(turn[inside].max() + 1, 2, _THOMPSON_DRAWS)))
         values = _draws(fit, keys, pair_features, names, count, int(rng.integers(2**62)))
         if count == fit.guide.draws:  # all of NUTS's come in order, whatever the seed
             rng.shuffle(values)
-        score[inside] = values[turn[inside] % count, pair[inside] - block.start]
+        score[inside] = values[turn[inside] % count, block.searchsorted(pair[inside])]
     return score

@@ -4,6 +4,7 @@ import pytest
 from workflow_fits import fitted, repeated, split, untidy
 
 import bayesclick as bc
+from bayesclick.results import decisions
 
 
 @pytest.mark.parametrize("name", ["dbn", "gcm"])
@@ -116,3 +117,18 @@ def test_bad_questions_are_refused():
     ]:
         with pytest.raises(bc.DataError, match=message):
             ask()
+
+
+def test_a_common_querys_pages_do_not_set_the_draws_of_rare_ones(monkeypatch):
+    page = np.arange(600).repeat(3)
+    table = pd.DataFrame({"page": page, "query": (page - 300).clip(0), "doc": np.arange(1800) % 3})
+    post = bc.PBM().fit(table.assign(click=page % 4 == table["doc"]), progress=False)
+    numbers, draws = [], decisions._draws
+
+    def counted(*arguments):
+        numbers.append((values := draws(*arguments)).size)
+        return values
+
+    monkeypatch.setattr(decisions, "_draws", counted)
+    assert len(post.rank(table)) == len(table)
+    assert sum(numbers) < 2 * len(table)

@@ -174,17 +174,12 @@ class Excerpt(Marginals):
         return self._with_effects(k, self.local_blocks[k].conditional_variance * gradient, means)
 
     def _slopes(self, k: int) -> list[sparse.csr_array]:
-        """Derivatives in the weights: of the totals given the effects, then of the effects."""
         (numbers, design), block = self.variables.centres[k], self.local_blocks[k]
         width = len(self.guide.weights)
         own = _in_columns(design * block.shrinkage, numbers, width)
         own -= scale_rows(self.cross_precision[k], block.conditional_variance)
         rows = (x[self._places] for x in self._effects[k].slopes)
         return [own, *(widened(x, x.shape[0], width) for x in rows)]
-
-    def _response(self, k: int, weights: np.ndarray | slice, moves: np.ndarray) -> np.ndarray:
-        own, *amounts = ((x[:, weights] @ moves).T for x in self._slopes(k))
-        return self._with_effects(k, own, amounts)
 
     def drawn_for(self, weights: np.ndarray) -> int:
         return len(weights if self.guide.samples is None else self.guide.weights)

@@ -156,9 +156,19 @@ class Marginals:
         """The posterior means less the prior means."""
         return self.local_blocks[k].solve(gradient)
 
-    def _response(self, k: int, weights: np.ndarray | slice, moves: np.ndarray) -> np.ndarray:
-        """[move, pair]: how the totals follow [weight, move] changes of some shared weights."""
-        return -self.local_blocks[k].solve((self._link(k)[:, weights] @ moves).T)
+    def _slopes(self, k: int) -> list[sparse.csr_array]:
+        """Derivatives in the weights: of the totals given the query effects, then of those."""
+        block, link = self.local_blocks[k], self._link(k)
+        by_query = (scale_rows(block.queries.summing(x) @ link, -v) for x, v in block.loadings)
+        return [scale_rows(link, -block.conditional_variance), *by_query]
+
+    def _response(self, k: int, slopes: list[sparse.csr_array], moves: np.ndarray) -> np.ndarray:
+        """[pair, move]: how totals with these slopes follow [weight, move] changes of weights."""
+        block, (own, *by_query) = self.local_blocks[k], slopes
+        spreading = (block.queries.summing(loading).T.tocsr() for loading, _ in block.loadings)
+        moves = np.ascontiguousarray(moves)
+        amounts = np.vstack([moves, *(x @ moves for x in by_query)])
+        return sparse.hstack([own, *spreading], "csr") @ amounts
 
     @property
     def local_predictors(self) -> tuple[LinearPredictor, ...]:
@@ -170,18 +180,14 @@ class Marginals:
 
     def marginal(self, k: int, design: sparse.csr_array, common: np.ndarray) -> Gaussian:
         """The moments of local predictor k's totals plus `(design + common) @ weights`."""
-        guide, local_block = self.guide, self.local_blocks[k]
-        response = (
-            design[:, guide.dense] @ guide.covariance_factor
-            + common[guide.dense] @ guide.covariance_factor
-        ).T
-        response += self._response(k, guide.dense, guide.covariance_factor)
-        variance = local_block.variance + np.einsum("dp,dp->p", response, response)
+        guide, (own, *by_query) = self.guide, self._slopes(k)
+        own = own + design
+        dense = [x[:, guide.dense] for x in (own, *by_query)]
+        response = self._response(k, dense, guide.covariance_factor)
+        response += common[guide.dense] @ guide.covariance_factor
+        variance = self.local_blocks[k].variance + np.einsum("pd,pd->p", response, response)
         if len(guide.independent):
-            direct = (design - scale_rows(self._link(k), local_block.conditional_variance))[
-                :, guide.independent
-            ]
-            variance += direct.power(2) @ guide.variance[guide.independent]
+            variance += own[:, guide.independent].power(2) @ guide.variance[guide.independent]
         return Gaussian(self.totals[k] + design @ guide.mean + common @ guide.mean, variance)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -239,6 +245,8 @@ class Marginals:
         moved = (shared - self.guide.mean).T
         own = self._own_noise(rng)
         return shared, [
-            self.totals[k] + self._response(k, slice(None), moved) + local_block.noise(count, own)
+            self.totals[k]
+            + self._response(k, self._slopes(k), moved).T
+            + local_block.noise(count, own)
             for k, local_block in enumerate(self.local_blocks)
         ]

@@ -10,6 +10,7 @@ from bayesclick.errors import DataError
 from bayesclick.inference.state import FitState
 from bayesclick.results.estimates import propensity_table, relevance_table
 from bayesclick.results.evaluate.labels import keys_of
+from bayesclick.results.propensities import mean_click_ratios
 
 USUAL_IMPRESSIONS = 10
 _FEWEST = 2  # after one impression, a pair's relevance is nearly all prior
@@ -65,7 +66,11 @@ def graded(
 
 def _unread(fit: FitState, table: pd.DataFrame) -> np.ndarray:
     """The pairs with no click that, at their usual ranks, were probably never even examined."""
-    by_rank = propensity_table(fit).groupby("rank")["mean"].mean()
+    if fit.model.propensity_of_clicks:  # these need no draws, which would take most of the time
+        ranks, ratios = mean_click_ratios(fit)
+        by_rank = pd.Series(ratios, ranks)
+    else:
+        by_rank = propensity_table(fit).groupby("rank")["mean"].mean()
     shown = table["impressions"].to_numpy()
     unread = (table["clicks"] == 0).to_numpy() & (shown >= _FEWEST) & (shown * by_rank.min() < 1)
     if unread.any():
