@@ -197,7 +197,7 @@ class _Files(Tables):
     def __init__(self, opened: Tables, layout: _Layout) -> None:
         super().__init__(opened.reading, opened.reader_for, (), tuple(vars(Roles())))
         self.layout, self.reading.roles = layout, layout.wanted
-        self.reading.landmarks = layout.features or ()
+        self.reading.landmarks = layout.features or layout.as_written
 
     def wanted_roles(self, names: list[str]) -> Roles:
         """The roles to look for among these columns."""

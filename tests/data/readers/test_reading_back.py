@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import bayesclick as bc
-from bayesclick.data.readers.judgments import read_judgments
+from bayesclick.data.readers.judgments import read_judgments, read_table
 from bayesclick.results.export.tables import write_table
 
 QUERIES = ["+tea", "'=1+1", "'tis", "-5", "@home, again", "NA", "007", "-a"]
@@ -56,3 +56,8 @@ def test_quepids_own_columns_in_a_table_or_in_any_csv(tmp_path, post):
     quepid = labels.set_axis(["Query", "DocID", "Rating"], axis=1).query('Query != "\'=1+1"')
     quepid.to_csv(tmp_path / "ratings.csv", sep=";", index=False)
     pd.testing.assert_frame_equal(post.ndcg(tmp_path / "ratings.csv"), post.ndcg(quepid))
+
+
+def test_a_table_of_scores_may_have_pandas_unnamed_index(tmp_path):
+    (tmp_path / "scores.csv").write_text(",query,doc,score\n0,1,3,0.5\n1,1,4,-1\n")
+    assert read_table(tmp_path / "scores.csv")["score"].tolist() == [0.5, -1]
