@@ -120,6 +120,7 @@ def of_the_commands(table: pd.DataFrame) -> Iterator[Job]:
         "export post.bayesclick --format quepid",
         "evaluate post.bayesclick test.csv --scores scores.csv",
         "report post.bayesclick test.csv",
+        "demo",
     ):
         yield f"bayesclick {line.split()[0]}", partial(run, line)
 

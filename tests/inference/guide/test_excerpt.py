@@ -10,6 +10,7 @@ import pytest
 import bayesclick as bc
 from bayesclick.data.encoded import pair_keys
 from bayesclick.inference.guide import excerpt
+from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.results import at_top
 
@@ -87,3 +88,16 @@ def test_memory_for_one_page_does_not_follow_the_catalogue(name, queries):
     assert peak_bytes(lambda: post.predict_interval(page)) < whole_draws / 3
     assert peak_bytes(lambda: post.chance_better(0, *page["doc"][:2], draws=400)) < whole_draws / 3
     assert peak_bytes(lambda: post.predict(page)) < 100_000
+
+
+def test_propensities_draw_only_the_pairs_of_their_sample(monkeypatch):
+    post, drawn, noise = fitted("dbn", 10_000, 1), [], LocalBlock.noise
+
+    def counted(block, *arguments):
+        drawn.append(len(block.site_precision))
+        return noise(block, *arguments)
+
+    monkeypatch.setattr(LocalBlock, "noise", counted)
+    post.propensities()
+    assert set(drawn) == {len(post.state.sample.keys)}
+    assert drawn[0] < 0.7 * len(post.state.guide.all_pairs())
