@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-servers test-lowest lint
+.PHONY: demo docs test test-servers test-lowest lint
 
 demo: .venv/ready
 	$(BIN)/bayesclick demo
+
+docs: .venv/ready
+	$(BIN)/mkdocs build
 
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2

@@ -36,5 +36,13 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_an_example_that_prints_shows_its_output(page):
+    text = page.read_text()
+    for code in examples(page):
+        if "print(" in code:
+            assert f"{code}```\n\n```text\n" in text, f"Run docs/tools/outputs.py {name_of(page)}"
+
+
 def test_a_model_of_your_own_takes_under_30_lines():
     assert len(examples(ROOT / "docs" / "own-model.md")[0].splitlines()) < 30
