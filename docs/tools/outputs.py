@@ -41,7 +41,9 @@ def refresh(page: Path) -> None:
 
 if __name__ == "__main__":
     matplotlib.use("Agg")
-    pd.set_option("display.width", 120, "display.max_columns", 20, "display.precision", 3)
+    pd.set_option(
+        "display.width", 120, "display.max_columns", 20, "display.float_format", "{:.3f}".format
+    )
     every = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*.md")]
     for page in [Path(name).resolve() for name in sys.argv[1:]] or every:
         refresh(page)
