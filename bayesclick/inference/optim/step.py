@@ -163,6 +163,8 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     whole, lbfgs = np.r_[gradient, scales.gradient], LBFGS(elbo.inner)
     if nearby and state.backtracks < 2 and len(state.gradient) == len(whole):
         lbfgs = state.lbfgs.updated(state.move, state.gradient, whole)
+    if last:  # no pass is left to check a longer step
+        lbfgs = LBFGS(elbo.inner)
     if nearby or last or count > 8:
         move = lbfgs.step(whole, partial(scales.solve, system))
         if lbfgs.history and _largest(elbo, move) > 2 * radius:  # its history has misled it
@@ -173,6 +175,8 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     logger.debug("pass %d: ELBO %.2f, step %.3f, new curvature %s", count, value, size, refresh)
     move = _bounded(elbo, move, radius)
     gains = (*state.gains, abs(elbo.inner(move, whole)) / 2)
+    stalled = nearby and size >= tolerance and _stalled(gains, values)
+    move = 0 * move if stalled else move
     distance = elbo.root_mean_square(move[: len(gradient)])
     distance += np.abs(move[len(gradient) :]).max(initial=0) / 8
     return State(
@@ -188,7 +192,7 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         radius,
         count,
         knows_overlap=state.knows_overlap or measure,
-        converged=bool(nearby and (size < tolerance or _stalled(gains, values))),
+        converged=bool(stalled or (nearby and size < tolerance)),
     )
 
 
