@@ -1,4 +1,7 @@
-"""What a score is made of: tables of Gaussian weights, and how a result finds its row in each."""
+"""What a linear predictor is made of: tables of Gaussian weights, and a result's row in each.
+
+eta = sum over terms of  weight[place(result)] * multiplier(result)
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -63,7 +66,7 @@ class Term:
         return ()
 
     def levels(self, rows: EncodedLog) -> np.ndarray:
-        """The lasting codes of the weights that these rows can reach."""
+        """The global codes of the weights that these rows can reach."""
         return np.zeros(1, np.int64)
 
     def lookup(self, column: Column) -> Lookup:
@@ -77,7 +80,7 @@ class Term:
         return rows
 
     def sampled(self, site: str, rows: EncodedLog, zero: Tensor) -> Tensor | None:
-        """A part's table, drawn by `pyro.sample`, if it can be."""
+        """A component's table, drawn by `pyro.sample`, if it can be."""
         return None
 
 
@@ -320,12 +323,12 @@ class LinearPredictor:
 
     @cached_property
     def pair_feature_names(self) -> tuple[str, ...]:
-        """The feature columns that a pair's score needs when no page is at hand."""
+        """The feature columns that a pair needs when no page is at hand."""
         features = [t.name for t in self.direct_terms if isinstance(t, Feature) and not t.of_user]
         names = [*features, *(name for term in self.component_terms for name in term.reads)]
         return tuple(name for name in names if self.local and name not in ("query", "doc"))
 
     @cached_property
     def constant(self) -> bool:
-        """Whether every result has the same score, as with gamma."""
+        """Whether every result has the same value, as with gamma."""
         return all(type(term) is Term for term in self.terms)

@@ -1,4 +1,5 @@
 import threading
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from bayesclick.inference import stream, update
 
 
 @pytest.fixture(autouse=True)
-def no_backlog(monkeypatch):
+def no_replay_buffer(monkeypatch):
     """These logs are small enough to be fitted again whole, which would hide the streaming."""
     monkeypatch.setattr(stream, "_REPLAY_RESULTS", 0)
 
@@ -109,16 +110,55 @@ def test_a_discount_follows_a_log_that_drifts():
     assert forgetful.relevance()["impressions"].sum() == len(old) + len(day)
 
 
-def test_an_iterator_is_read_once_and_order_hardly_matters():
+@pytest.mark.parametrize("name", ["UBM", "DBN", "GCM"])
+@pytest.mark.parametrize("order", [["page"], ["query", "page"]], ids=["by time", "by query"])
+def test_a_stream_of_chunks_ends_where_one_fit_does(name, order, monkeypatch):
+    log, model = known(name, 12_000)[0], getattr(bc, name)()
+    train, test = log[:60_000], log[60_000:]
+    expected, sizes, fit_chunk = held_out(model.fit(train), test), [], stream.update_sharded
+
+    def counted(guide, model, rows, *others):
+        sizes.append(len(rows))
+        return fit_chunk(guide, model, rows, *others)
+
+    monkeypatch.setattr(stream, "_POOLED_RESULTS", 1)
+    monkeypatch.setattr(stream, "update_sharded", counted)
+    post = model.fit(iter(parts(train.sort_values([*order, "rank"]), 5)))
+    assert sizes == [2000] * 5
+    assert held_out(post, test) == pytest.approx(expected, abs=3e-4)
+
+
+def test_an_iterator_is_read_once_and_the_order_of_rows_hardly_matters():
     log = known("DBN", 6000)[0]
     train, test = log[:30_000], log[30_000:]
-    expected = held_out(bc.DBN().fit(train), test)
-    chunks = iter(parts(train.sort_values(["query", "page", "rank"]), 5))
-    assert held_out(bc.DBN().fit(chunks), test) == pytest.approx(expected, abs=1e-4)
+    expected = held_out(bc.DBN().fit(chunks := iter(parts(train, 5))), test)
     shuffled = train.sample(frac=1, random_state=0)
     assert held_out(bc.DBN().fit(shuffled), test) == pytest.approx(expected, abs=1e-4)
     with pytest.raises(bc.DataError, match="empty"):
         bc.DBN().fit(chunks)
+
+
+def test_small_first_updates_need_the_replay_buffer(monkeypatch):
+    """Sites made from a few pages are expanded far from where the fit will end."""
+    log = known("DBN", 1300)[0]
+    days, test = [*parts(log[:360], 6), log[360:1800]], log[1800:]
+
+    def gap():
+        post = reduce(bc.Posterior.update, days[1:], bc.DBN().fit(days[0]))
+        return np.abs(post.predict(test) - bc.DBN().fit(log[:1800]).predict(test)).mean()
+
+    without = gap()
+    monkeypatch.undo()
+    assert gap() < without / 2
+
+
+def test_each_chunk_adds_its_own_overlap():
+    first, later = known("DBN", 1500, queries=500)[0], known("DBN", 12_000, queries=4000)[0]
+    later = later.assign(page=later["page"] + 10**5, query=later["query"] + 500)
+    post, alone = bc.DBN().fit(first), bc.DBN().fit(later).state.guide.precisions["attractiveness"]
+    post.state.guide.precisions["attractiveness"] = 0.8
+    after = post.update(later).state.guide.precisions["attractiveness"]
+    assert after == pytest.approx((0.8 + 8 * alone) / 9, abs=0.06)
 
 
 @pytest.mark.parametrize("name", ["PBM", "DBN", "GCM"])
@@ -142,10 +182,10 @@ def test_threads_and_global_state_are_left_alone():
     state = torch.get_rng_state(), np.random.get_state()[1].copy(), torch.get_num_threads()
     names, expected, found = set(pyro.get_param_store()), [m.fit(x).predict(x) for m, x in jobs], {}
 
-    def options(i):
+    def work(i):
         found[i] = jobs[i][0].fit(jobs[i][1]).predict(jobs[i][1])
 
-    threads = [threading.Thread(target=options, args=(i,)) for i in range(len(jobs))]
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(len(jobs))]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             action(thread)

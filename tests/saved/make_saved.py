@@ -57,6 +57,24 @@ def main():
     large["satisfied"] = large["click"] & (rng.random(len(large)) < 0.4)
     models |= {"DBN-large": bc.DBN(), "GCM-large": bc.GCM(doc=["kind", "price"])}
 
+    days = pd.to_datetime(large["page"] // 2000, unit="D")
+    visits = large.assign(user=large["page"] % 9001, session=large["page"] // 3, time=days)
+    visits["click"] &= (visits["doc"] != "d0") | (rng.random(len(large)) > large["page"] / 30_000)
+    tables["totals"] = log.groupby(["query", "doc", "rank"], as_index=False)["click"].agg(
+        impressions="size", clicks="sum"
+    )
+    special = {"DBN-large": large, "GCM-large": large, "Unified-large": visits}
+    models |= {
+        "Unified": bc.Unified(doc="price", layout="kind"),
+        "Unified-large": bc.Unified(),
+        "Unified-totals": bc.Unified(),
+        "Pyro": bc.PBM(),
+    }
+    options = {
+        "NUTS": {"method": "nuts", "draws": 10, "warmup": 10},
+        "Pyro": {"method": "pyro", "draws": 10, "steps": 50},
+    }
+
     FOLDER.mkdir(exist_ok=True)
     for name, table in tables.items():
         table.to_csv(FOLDER / f"{name}.csv", index=False)
@@ -64,16 +82,14 @@ def main():
     for name, model in models.items():
         path = FOLDER / f"{name}.bayesclick"
         source = {"MF": "cells", "CTR": "rows"}.get(name.partition("-")[0], "log")
+        source = "totals" if name.endswith("-totals") else source
         if not path.exists():
-            options = {"method": "nuts", "draws": 10, "warmup": 10} if name == "NUTS" else {}
-            training = large if name.endswith("-large") else tables[source]
-            model.fit(training, progress=False, **options).save(path)
+            training = special.get(name, tables[source])
+            model.fit(training, progress=False, **options.get(name, {})).save(path)
         post, table = bc.load(path), pd.read_csv(FOLDER / f"{source}.csv")
-        expected[name] = {
-            "table": source,
-            "opened": pins.answers(post, table),
-            "updated": pins.answers(pins.updated(post, table), table),
-        }
+        expected[name] = {"table": source, "opened": pins.answers(post, table)}
+        if name != "Pyro":  # its draws cannot take in more pages
+            expected[name]["updated"] = pins.answers(pins.updated(post, table), table)
     lines = (f"{json.dumps(name)}: {json.dumps(numbers)}" for name, numbers in expected.items())
     (FOLDER / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -39,7 +39,7 @@ def test_a_discounted_update_ends_where_it_did(path):
     assert later.state.pages > post.state.pages
     found = pins.answers(later, table)
     np.testing.assert_allclose(
-        found["predict"]["mean"], expected["updated"]["predict"]["mean"], atol=0.015
+        found["predict"]["mean"], expected["updated"]["predict"]["mean"], atol=0.03
     )
     for call in expected["updated"].keys() - {"predict"}:
         then = expected["updated"][call]

@@ -132,12 +132,14 @@ class Guide:
         )
         weights, precisions = self.weights.extend(predictors, rows), initial_precisions(predictors)
         precisions |= self.precisions
-        known, size = len(self.weights), len(weights)
+        known, size, local = len(self.weights), len(weights), sum(x.local for x in predictors)
         prior_variance = 1 / weights.each(precisions[table] for table in weights.terms)
         return replace(
             self,
             predictors=predictors,
             precisions=precisions,
+            settled=self.settled.for_predictors(local),
+            recent=self.recent.for_predictors(local),
             weights=weights,
             mean=np.r_[self.mean, weights.prior_mean[known:]],
             variance=np.r_[self.variance, prior_variance[known:]],
@@ -180,7 +182,7 @@ class Guide:
 
     @cached_property
     def conditional_variance(self) -> np.ndarray:
-        """Each weight's variance given all else: what it adds to a score's, once ridges cancel."""
+        """Each weight's variance given all else. The rest cancels along ridges in a prediction."""
         prior = self.weights.each(self.precisions[table] for table in self.weights.terms)
         return np.minimum(1 / (prior + self.curvature.diagonal().clip(0)), self.variance)
 

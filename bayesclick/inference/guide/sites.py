@@ -1,7 +1,7 @@
-"""What the pages seen so far have left behind: a quadratic in the unknowns.
+"""The Gaussian sites that the pages seen so far have left behind.
 
-It is kept as `slope . x - x . curvature . x / 2`, so that evidence adds up across chunks and
-shards, and is discounted by one multiplication.
+A site is an unnormalised Gaussian in natural parameters, exp(h'x - x'Jx / 2), as in expectation
+propagation (Minka 2001). So sites add up across chunks and shards, and a discount multiplies them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -46,10 +46,10 @@ class Curvature:
 
     Attributes
     ----------
-    own
-        [local head, pair]: of each pair's total score.
-    cross
-        [pair, weight] for each local head.
+    local_precision
+        [local predictor, pair]: of each pair's total.
+    cross_precision
+        [pair, weight] for each local predictor.
     shared
         [weight, weight].
     """
@@ -72,7 +72,7 @@ class Curvature:
         return replace(self, shared=self.shared + among(weights, values, self.shared.shape[0]))
 
     def __matmul__(self, point: np.ndarray) -> np.ndarray:
-        """Times a point: every local head's totals, and then the shared weights."""
+        """Times a point: every local predictor's totals, and then the shared weights."""
         totals, weights = (
             point[: self.local_precision.size].reshape(self.local_precision.shape),
             point[self.local_precision.size :],
@@ -86,21 +86,23 @@ class Curvature:
 
 
 class GaussianSites(NamedTuple):
+    """h and J, for the variables of one update."""
+
     precision_mean: np.ndarray
     curvature: Curvature
 
 
 @dataclass(frozen=True)
 class PairSites:
-    """The local part of the evidence, for whole queries, in order of key.
+    """The pairs' part of the sites, for whole queries, in order of key.
 
     Attributes
     ----------
     counts
         As `EncodedLog.pair_counts` gives them. Never discounted.
-    slope, own, cross
-        The quadratic's rows, as in `Curvature`.
-    traits
+    precision_mean, local_precision, cross_precision
+        The pairs' rows of h, and of J as `Curvature` has them.
+    pair_features
         The document features that each pair was last shown with.
     """
 
@@ -127,7 +129,7 @@ class PairSites:
 
     @cached_property
     def rows(self) -> EncodedLog:
-        """Each pair alone at the top of a page, with its traits."""
+        """Each pair alone at the top of a page, with its features."""
         one = np.ones(len(self), np.int32)
         top = {"pair": self.keys, "rank": one, "last_click": one < 0, LENGTHS: one}
         return EncodedLog.from_global_codes(self.pair_features | top)
@@ -142,6 +144,18 @@ class PairSites:
             pair_features[name] = pair_features.get(name, np.zeros(len(self))).astype(values.dtype)
             pair_features[name][places[chosen]] = values[chosen]
         return replace(self, pair_features=pair_features)
+
+    def for_predictors(self, count: int) -> "PairSites":
+        """With blank sites for any further local predictors, up to `count`."""
+        if not (more := count - len(self.cross_precision)):
+            return self
+        blank = PairSites.blank(self.keys, more)
+        return replace(
+            self,
+            precision_mean=np.vstack([self.precision_mean, blank.precision_mean]),
+            local_precision=np.vstack([self.local_precision, blank.local_precision]),
+            cross_precision=self.cross_precision + blank.cross_precision,
+        )
 
     def take(self, index: np.ndarray | slice) -> "PairSites":
         return PairSites(

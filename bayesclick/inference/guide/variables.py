@@ -129,7 +129,7 @@ class Variables:
                 for term in predictor.query_terms
             )
             prior = precisions[predictor.table(PAIR)], effects, self._components_at_pairs[k][1]
-            overlap = max(precisions.get(predictor.name, 0.0), 0.0)
+            overlap = max(precisions.get(predictor.name, 0.0), 0.0)  # version 1 had some below 0
             blocks.append(LocalBlock(self.queries, site_precision[k], *prior, overlap))
         return blocks
 

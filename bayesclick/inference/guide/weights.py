@@ -22,14 +22,14 @@ _CODE_BITS = 32
 
 @dataclass(frozen=True)
 class Weights:
-    """Every shared weight, numbered in order of arrival so that old evidence stays in place.
+    """Every shared weight, numbered in order of arrival so that old sites stay in place.
 
     Attributes
     ----------
     terms
-        Each table's term, by "head.term".
+        Each table's term, by "predictor.term".
     keys
-        A weight's table (its place in `terms`) and its lasting code there, in one integer.
+        A weight's table (its place in `terms`) and its global code there, in one integer.
     """
 
     terms: dict[str, Term] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class Weights:
 
     @cached_property
     def dense(self) -> np.ndarray:
-        """The weights of the smallest tables, as many as fit the budget. The rest are *many*."""
+        """The weights of the smallest tables, up to `MAX_DENSE`. Others get a variance."""
         sizes = np.bincount(self.table_of, minlength=len(self.terms))
         order = np.argsort(sizes, kind="stable")
         return np.flatnonzero(np.isin(self.table_of, order[sizes[order].cumsum() <= MAX_DENSE]))
@@ -105,7 +105,7 @@ class Weights:
     def tables(
         self, predictor: LinearPredictor, terms: Iterable[Term], rows: EncodedLog, values: T
     ) -> dict[Term, T]:
-        """[..., weight] `values`, as [..., level] for each of a head's terms."""
+        """[..., weight] `values`, as [..., level] for each of a predictor's terms."""
         return {t: values[..., self.find(predictor.table(t), t.levels(rows))] for t in terms}
 
     def design(
@@ -135,7 +135,7 @@ class Weights:
         total = np.zeros((2, len(self)))
         count = rows.starts[-1] if shown is None else shown.sum(dtype=float)
 
-        @cache  # heads often have a term in common
+        @cache  # predictors often have a term in common
         def sums(term: Term) -> list[np.ndarray]:
             places, multiplier = term.lookup(rows.column)
             if places is None:

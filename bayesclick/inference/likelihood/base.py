@@ -9,7 +9,6 @@ so it sets the variances (Opper and Archambeau 2009).
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -90,10 +89,6 @@ class Likelihood(ABC, Generic[E]):
     @abstractmethod
     def curvature(self, evaluation: E) -> Curvature:
         """The curvature at the point of an earlier pass."""
-
-    def step_curvature(self, evaluation: E, overlaps: Mapping[str, float]) -> Curvature:
-        """The curvature for a step, with any damping that the predictors' `overlaps` call for."""
-        return self.curvature(evaluation)
 
     def final_curvature(
         self, evaluation: E, recent: Curvature

@@ -11,7 +11,7 @@ which attraction and examination trade off. The second is an outer product, whic
 only near the optimum. So a step takes a constant's cross terms by finite differences instead.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property, reduce
 from itertools import combinations_with_replacement
 from operator import add
@@ -45,7 +45,7 @@ from bayesclick.inference.likelihood.sparse import SparseEvaluation, SparseLikel
 from bayesclick.inference.terms import LinearPredictor
 
 _FINITE_DIFFERENCE = 0.02  # well above float32's noise, and short of any bend in the link
-_OVERLAP_RANGE = -3.0, 0.85
+_MOST_OVERLAP = 0.85
 _NO_SLOPE = 1e-20  # as in padding
 
 
@@ -103,34 +103,18 @@ class ChainLikelihood(SparseLikelihood):
         return 1 - 2 * (np.bitwise_count(bits) & 1).astype(np.int8)
 
     def curvature(self, evaluation: SparseEvaluation) -> Curvature:
-        return self.step_curvature(evaluation, {})
-
-    def step_curvature(
-        self, evaluation: SparseEvaluation, overlaps: Mapping[str, float]
-    ) -> Curvature:
-        """A predictor whose overlap is negative gets that much more curvature.
-
-        Probabilities that multiply down a page, as that of going on after a skip does, reinforce
-        each other. A step by each one's own curvature would overshoot several times over.
-        """
         found = evaluation.derivatives
         if self._blocks and self._blocks[-1] not in found.curvature:
             found = self._differentiate(
                 evaluation.moments, self._blocks, bool(self._may_be_factors)
             )
-        blocks, local = dict(found.curvature), evaluation.local_precision.copy()
-        for name, place in self.local.items():
-            if (factor := 1 - overlaps.get(name, 0.0)) > 1:
-                local[place] *= factor
-                blocks[name, name] = (
-                    blocks.get((name, name), evaluation.derivatives.curvature[name, name]) * factor
-                )
+        blocks = dict(found.curvature)
         for i, j in ((i, x.name) for i, x in enumerate(self.predictors) if x.constant):
             mean, sd = evaluation.moments[j]
             moved = self._differentiate(evaluation.moments | {j: (mean + _FINITE_DIFFERENCE, sd)})
             for k in (each.name for each in self.predictors[: i + 1]):
                 blocks[k, j] = (found.gradient[k] - moved.gradient[k]) / _FINITE_DIFFERENCE
-        curvature = self._assembled(local, blocks)
+        curvature = self._assembled(evaluation.local_precision, blocks)
         return self._with_cross_terms(curvature, found) if self._may_be_factors else curvature
 
     def final_curvature(
@@ -246,7 +230,9 @@ class ChainLikelihood(SparseLikelihood):
             weights = moves[k] * blocks[k].query_variance ** 2
             sums = dot(weights, exact[k]), dot(weights, evaluation.local_precision[k] * moves[k])
             together, apart = variables.collective.all_reduce(np.array(sums))
-            result[name] = float(np.clip(1 - together / apart, *_OVERLAP_RANGE)) if apart > 0 else 0
+            result[name] = (
+                float(np.clip(1 - together / apart, 0, _MOST_OVERLAP)) if apart > 0 else 0
+            )
         return result
 
     def _summed(

@@ -10,8 +10,6 @@ The pages' gradients estimate this for every dense weight at once (`NewtonSystem
 a constant's precision by about a quarter on sparse logs, so there H v is a finite difference.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from bayesclick.inference.guide.sites import Curvature
@@ -30,9 +28,7 @@ def final_curvature(
     """
     variables, dense = elbo.variables, elbo.variables.weights.dense
     curvature, pages = elbo.likelihood.final_curvature(evaluation, recent)
-    curvature = elbo.bounded(
-        replace(curvature, local_precision=evaluation.local_precision), evaluation
-    )
+    curvature = elbo.bounded(curvature, evaluation)
     system = NewtonSystem(variables, elbo.old.curvature + curvature, precisions, (curvature, pages))
     curvature = curvature.plus(dense, system.correction)
 

@@ -160,8 +160,7 @@ class ELBO:
 
     def bounded(self, curvature: Curvature, evaluation: Evaluation) -> Curvature:
         """The chunk's curvature, with each pair's as `local_precision` has it."""
-        local = self.local_precision(replace(evaluation, local_precision=curvature.local_precision))
-        local -= self.old.curvature.local_precision
+        local = self.local_precision(evaluation) - self.old.curvature.local_precision
         return replace(curvature, local_precision=local)
 
     def overlaps(self, evaluation: Evaluation, parameters: Parameters) -> Precisions:

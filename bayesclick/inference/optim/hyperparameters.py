@@ -15,6 +15,8 @@ from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.optim.newton import NewtonSystem
 from bayesclick.inference.terms import HYPER_SHAPE, PAIR
 
+_DAMPING = 1.0  # the gradient's size is added to the curvature, as it is for the means
+
 
 class Hyperparameters:
     """The learned log precisions of `tables`, at one point.
@@ -69,8 +71,7 @@ class Hyperparameters:
         rate = variables.hyper_rates[: len(tables)]  # all of them, or none
         self.scales = precision**-0.5
         self.gradient = sums[:, 0] / 2 + HYPER_SHAPE - precision * (sums[:, 2] / 2 + rate)
-        # The gradient's size damps the step, as it does the means'.
-        self.information = sums[:, 1] / 2 + rate * precision + np.abs(self.gradient)
+        self.information = sums[:, 1] / 2 + rate * precision + _DAMPING * np.abs(self.gradient)
 
     def _by_table(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._table_of, values, len(self.tables) + 1)[:-1]

@@ -5,7 +5,8 @@ With g the ELBO's gradient, C the likelihood's curvature and P the prior precisi
     m <- m + (P + J + C + 0.6 diag|g|)^-1 g,        D <- J + diag(C).
 
 Without the damping, this is a natural-gradient step of length 1 (Khan and Lin 2017). The damping
-bounds a step far from the optimum and vanishes at it, and never enters the stored sites.
+bounds a step far from the optimum and vanishes at it, and never enters the stored sites. L-BFGS
+corrects the step, within a trust region for the dense weights.
 """
 
 import logging
@@ -33,12 +34,11 @@ _STEP_LIMIT = 1.0  # no variable moves further in one step
 _STALE, _STALE_IF_WARM = 0.15, 0.25
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
 _ELBO_NOISE = 1e-2  # the share of the ELBO by which new variances and scales can move it
-
 _STALL, _FEW_STEPS, _PATIENCE = 1e-4, 3, 10  # a share of the ELBO, and two counts of steps
 _LEAST_RADIUS = 0.05
 _MOST_BACKTRACKS = 3
 _DAMPING = 0.6
-_RELAXATION = 0.8  # a variance moves this far to its target; all the way, it can oscillate
+_SCALES_WAIT = 8  # the most passes for which the scales wait for the means to come near
 
 
 class Linearisation(NamedTuple):
@@ -138,8 +138,6 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     radius = state.radius if state.backtracks else min(2 * state.radius, _STEP_LIMIT)
 
     local = elbo.local_precision(evaluation)
-    if count >= 3:
-        local = parameters.local_precision + _RELAXATION * (local - parameters.local_precision)
     parameters = replace(parameters, local_precision=local)
     measure = nearby and count > 2 and not state.knows_overlap and elbo.share > 0
     if measure:
@@ -165,7 +163,7 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         lbfgs = state.lbfgs.updated(state.move, state.gradient, whole)
     if last:  # no pass is left to check a longer step
         lbfgs = LBFGS(elbo.inner)
-    if nearby or last or count > 8:
+    if nearby or last or count > _SCALES_WAIT:
         move = lbfgs.step(whole, partial(scales.solve, system))
         if lbfgs.history and _largest(elbo, move) > 2 * radius:  # its history has misled it
             lbfgs, move = LBFGS(elbo.inner), scales.solve(system, whole)
@@ -238,7 +236,7 @@ def _linearised(
     elbo: ELBO, parameters: Parameters, gradient: np.ndarray, evaluation: Evaluation, radius: float
 ) -> tuple[Parameters, Linearisation]:
     """The curvature at a pass, and the parameters with the shared variances that it gives."""
-    curvature = elbo.likelihood.step_curvature(evaluation, parameters.precisions)
+    curvature = elbo.likelihood.curvature(evaluation)
     total = elbo.old.curvature + elbo.bounded(curvature, evaluation)
     local, shared = elbo.variables.split(np.abs(gradient) * _DAMPING)
     damping = sparse.diags_array(shared / elbo.collective.size, format="csr")
@@ -246,7 +244,6 @@ def _linearised(
     system = NewtonSystem(elbo.variables, damped, parameters.precisions)
     system.restrain(gradient, radius / 2)
     diagonal = elbo.collective.all_reduce(total.shared.diagonal()).clip(0)
-    diagonal = np.maximum(diagonal, parameters.shared_precision / 2)
     return replace(parameters, shared_precision=diagonal), Linearisation(curvature, system)
 
 

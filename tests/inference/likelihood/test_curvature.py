@@ -13,6 +13,7 @@ import bayesclick as bc
 from bayesclick.data.encoded import EncodedLog, last_click_ranks
 from bayesclick.data.encoder import Encoder
 from bayesclick.inference.guide import weights as weights_module
+from bayesclick.inference.guide.marginals import Marginals
 from bayesclick.inference.guide.sites import Curvature
 from bayesclick.inference.guide.variables import Variables
 from bayesclick.inference.likelihood import LIKELIHOODS
@@ -107,6 +108,44 @@ def test_the_eliminated_system_equals_a_dense_solve(few, monkeypatch):
         np.testing.assert_allclose(
             system.covariance_factor @ system.covariance_factor.T, covariance, atol=1e-9
         )
+
+
+@pytest.mark.parametrize("model", [bc.DCM(), bc.GCM(), bc.Unified(found=())], ids=str)
+def test_the_pages_gradients_add_up_to_the_gradient(model):
+    _, rows, variables, point = prepared(model, "DBN")
+    chunk = LIKELIHOODS["page"](
+        model, rows, variables, np.random.default_rng(0), torch.device("cpu")
+    )
+    found = chunk(Normal(point, np.zeros_like(point)))
+    pages = chunk.final_curvature(found, chunk.curvature(found))[1]
+    sums = np.concatenate([x.sum(0) for x in (*pages.local, pages.dense)])
+    np.testing.assert_allclose(sums, found.gradient, atol=1e-4)
+
+
+def test_the_gcms_weights_are_nearly_as_uncertain_as_the_whole_fisher_information_says():
+    """Without the cross terms between its predictors, one interval is under half as wide."""
+    log = known("DBN", 4000, queries=3, length=4)[0]
+    guide = (model := bc.GCM()).fit(log).state.guide
+    variables = Variables(guide.predictors, guide.weights, guide.settled)
+    rows = model.encode(Encoder(), bc.ClickLog(log))[1]
+    chunk = LIKELIHOODS["page"](
+        model, rows, variables, np.random.default_rng(0), torch.device("cpu")
+    )
+    marginals = Marginals(guide, guide.settled)
+    point = np.r_[marginals.totals.ravel(), guide.mean]
+    found, units = chunk(Normal(point, 0 * point)), np.eye(len(point) + 1, len(point))
+    prior = np.array([variables.local_prior(x, marginals.local_blocks)[1] for x in units])
+    pages = chunk.final_curvature(found, chunk.curvature(found))[1]
+    gradients = sparse.hstack([*pages.local, pages.dense]).toarray().astype(float)
+    hessian = gradients.T @ gradients + prior[-1] - prior[:-1]
+    size = len(guide.mean)
+    hessian[-size:, -size:] += np.diag(variables.shared_precision(guide.precisions))
+    exact = np.linalg.inv((hessian + hessian.T) / 2)[-size:, -size:]
+    cells = guide.weights.members("after_skip.rank_and_last_click")
+    contrasts = np.eye(size)[cells[1:]] - np.eye(size)[cells[0]]
+    ours = np.square(contrasts @ guide.covariance_factor).sum(1)
+    ratio = np.sqrt(ours / np.einsum("ai,ij,aj->a", contrasts, exact, contrasts))
+    assert ratio.min() > 0.7 and ratio.max() < 1.1
 
 
 def test_last_click_ranks_equal_a_plain_loop():
