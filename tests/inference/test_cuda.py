@@ -38,7 +38,7 @@ CLASSIC = ("PBM", "UBM", "Cascade", "DCM", "CCM", "SDBN", "DBN")
 CASES = {name: (getattr(bc, name)(), LOG) for name in CLASSIC}
 CASES |= {
     "GCM": (bc.GCM(user="device", doc=["category", "price"]), LOG),
-    "Unified": (bc.Unified(doc="price", layout="device"), LOG.drop(columns="satisfied")),
+    "Unified": (bc.Unified(doc="price", layout="device"), LOG),
     "Unified on totals": (bc.Unified(), CELLS),
     "factors": (bc.PBM(factors=1), LOG),
     "backbone": (bc.UBM(backbone=bc.CTR("fm", **SMALL)), LOG),

@@ -84,7 +84,10 @@ def main():
         source = {"MF": "cells", "CTR": "rows"}.get(name.partition("-")[0], "log")
         source = "totals" if name.endswith("-totals") else source
         if not path.exists():
+            # The pinned update must bring pages that the posterior has not seen.
             training = special.get(name, tables[source])
+            has_ids = "page" in training
+            training = training.assign(page=training["page"] + 10**6) if has_ids else training[1:]
             model.fit(training, progress=False, **options.get(name, {})).save(path)
         post, table = bc.load(path), pd.read_csv(FOLDER / f"{source}.csv")
         expected[name] = {"table": source, "opened": pins.answers(post, table)}

@@ -35,6 +35,10 @@ def test_a_saved_posterior_opens_to_the_same_means_and_intervals(path):
 def test_a_discounted_update_ends_where_it_did(path):
     """An update is an optimisation, so it repeats only to within a share of a posterior sd."""
     post, table, expected = opened(path)
+    if "updated" not in expected:
+        with pytest.raises(bc.DataError, match="cannot take in more"):
+            pins.updated(post, table)
+        return
     later = pins.updated(post, table)
     assert later.state.pages > post.state.pages
     found = pins.answers(later, table)
