@@ -6,6 +6,7 @@ use_directory_urls: false  # so that the built pages open straight from the disk
 hooks: [docs/tools/site.py]
 watch: [README.md, CHANGELOG.md, bayesclick, inference, models]
 
+extra_css: [docs/site.css]
 theme:
   name: material
   font: false  # the default fonts are fetched from another site
@@ -30,11 +31,11 @@ plugins:
           options:
             docstring_style: numpy
             docstring_section_style: list
-            # Types are in the signatures, and a Returns section is prose.
             docstring_options: {warnings: false}
             extensions: [docs/tools/docstrings.py]
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
@@ -80,6 +81,7 @@ nav:
       - The method: inference/README.md
       - Accuracy: inference/accuracy.md
       - Speed: inference/speed.md
+      - Sizing: inference/sizing.md
       - Judging rankers: inference/rankers.md
       - MF, the CRFs and CTR: inference/ads.md
       - Reading logs: inference/reading.md

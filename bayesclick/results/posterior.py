@@ -62,7 +62,7 @@ class Posterior:
     Examples
     --------
     >>> train, test = bc.example_log().split(0.25)
-    >>> post = bc.DBN().fit(train)
+    >>> post = bc.Unified().fit(train)
     >>> post.relevance().head()
     >>> post.score(test)["log_likelihood"]
     """
@@ -105,6 +105,9 @@ class Posterior:
     ) -> pd.DataFrame:
         """Each pair's relevance, free of position bias: by query, best first.
 
+        Under `Unified` it is the probability that a person clicks the result at rank 1, now. If the
+        log had a `satisfied` column, it is the probability of a satisfied click.
+
         Parameters
         ----------
         query
@@ -141,13 +144,15 @@ class Posterior:
 
     @_on_few_cores
     def propensities(self, level: float = 0.9) -> pd.DataFrame:
-        """The probability that each rank is examined, relative to the first.
+        """Each rank's position bias, relative to the first rank.
 
-        Where that depends on the results above, it is the mean over a sample of the log's pages.
+        A classic model gives the probability of examination. `Unified` compares a result's clicks
+        with those that it would get at rank 1, so its values can exceed 1. Where they depend on the
+        results above, they are means over a sample of the log's pages.
 
         Returns
         -------
-        The columns `rank, mean, sd, lower, upper`.
+        The columns `rank, mean, sd, lower, upper`, after `layout` if the model has one.
         """
         return estimates.propensity_table(self.state, level)
 
