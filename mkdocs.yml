@@ -65,6 +65,7 @@ nav:
       - Changelog: CHANGELOG.md
   - Models:
       - Overview: models/README.md
+      - Unified: models/unified.md
       - PBM: models/pbm.md
       - UBM: models/ubm.md
       - Cascade: models/cascade.md
