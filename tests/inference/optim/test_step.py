@@ -34,7 +34,7 @@ CAUTIOUS_SCALES = [(step, "_SCALES_WAIT", 0), (hyperparameters, "_DAMPING", 0.0)
 FRESH_CURVATURE = [(DenseLikelihood, "curvature_is_smooth", True)]
 STALL = [(step, "_stalled", lambda *_: False)]
 CASES = {
-    "trust region": (TRUST_REGION, bc.GCM(), ("PBM", 2000, 700, 0.2)),
+    "trust region": (TRUST_REGION, bc.CRF("quadratic", base="ctr"), ("DBN", 3000, 40)),
     "cautious scales": (CAUTIOUS_SCALES, bc.PBM(), ("DBN", 6000, 4000, 0.5, 0.1)),
     "fresh curvature": (FRESH_CURVATURE, bc.CRF("quadratic", base="ctr"), ("DBN", 500, 40)),
     "stall": (STALL, bc.CCM(), ("UBM", 2000, 1000)),
