@@ -130,11 +130,16 @@ class LocalBlock:
 
     @cached_property
     def _posterior_directions(self) -> list[Direction]:
-        """Wider than the sites alone imply, where their information overlaps."""
-        if not self.overlap:
+        """The first is wider than the sites alone imply, where their information overlaps."""
+        if not (self.overlap and self.effects):
             return self._site_directions
-        weight = self.site_precision * self.shrinkage
-        return self._directions(weight * (1 - self.overlap * self.shrinkage))
+        first, *others = self._site_directions
+        return [first._replace(variance=1 / (1 / first.variance - self._overlapping)), *others]
+
+    @cached_property
+    def _overlapping(self) -> np.ndarray:
+        """[query]: the precision that the overlap takes from the first direction."""
+        return self.overlap * self.queries.sum(self.site_precision * self.loadings[0][0] ** 2)
 
     @cached_property
     def _prior_directions(self) -> list[Direction]:
@@ -209,9 +214,9 @@ class LocalBlock:
 
     def overlap_trace(self) -> float:
         """The trace of the covariance times the precision that the overlap takes away."""
-        if not self.overlap:
+        if not (self.overlap and self.effects):
             return 0.0
-        return self.overlap * (self.site_precision * self.shrinkage**2 * self.query_variance).sum()
+        return float((self._overlapping * self._posterior_directions[0].variance).sum())
 
     def degrees_of_freedom(self) -> list[np.ndarray]:
         """1 - posterior variance / prior variance: for each pair's e, and then for each effect."""
