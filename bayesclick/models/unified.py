@@ -104,7 +104,7 @@ class Unified(FeatureModel):
         reading += [RankByLayout("rank_and_layout", layout=self.layout)] if self.layout else []
 
         attract = self.chance("attractiveness", appeal, pages)
-        trust = self.chance("trust", [BIAS.prior(-2.0, 0.7), LOG_RANK.prior(-0.5, 0.1)], pages)
+        trust = self.chance("trust", [BIAS.prior(-2.4, 0.6), LOG_RANK.prior(-0.5, 0.1)], pages)
         drawn, examine = _either(attract, trust), self.chance("examination", reading, pages)
         self._observe_satisfaction(pages)
         if not whole_pages:
@@ -114,8 +114,8 @@ class Unified(FeatureModel):
             [*by_last_click, *features, *history], pages, 1.5, 2.0
         )
         ordinary = Chain(drawn, after_click, after_skip, pages.shown, examine)
-        share = self.chance("keen_share", [BIAS.prior(-1.3, 0.7)], pages)
-        keenness = self.chance("keenness", [BIAS.prior(0.0, 0.3)], pages)
+        share = self.chance("keen_share", [BIAS.prior(-1.0, 0.7)], pages)
+        keenness = self.chance("keenness", [BIAS.prior(-0.4, 0.5)], pages)
         patience = self.chance("keen_continuation", [BIAS.prior(1.0, 1.0)], pages)
         looks_twice = _either(examine, examine)
         keen = Chain(_either(drawn, keenness), patience, patience, pages.shown, looks_twice)

@@ -36,7 +36,7 @@ class Hyperparameters:
         mean: np.ndarray,
         blocks: list[LocalBlock],
         precisions: Precisions,
-        variance: np.ndarray,
+        system: NewtonSystem,
     ) -> None:
         self.variables, self.tables = variables, tables
         weights, (totals, shared) = variables.weights, variables.split(mean)
@@ -55,6 +55,10 @@ class Hyperparameters:
             ):
                 if predictor.table(term) in tables:
                     j = tables.index(predictor.table(term))
+                    if term is PAIR:
+                        gamma = (gamma - block.pair_precision * system.inherited_variance[k]).clip(
+                            0
+                        )
                     sums[j] = gamma.sum(), dot(gamma, gamma), dot(values, values)
                     if term is PAIR and predictor.component_terms:
                         sums[j, 2] += ((1 - block.shrinkage) ** 2 * block.prior_mean_variance).sum()
@@ -62,7 +66,7 @@ class Hyperparameters:
         sums = variables.collective.all_reduce(sums)
 
         prior, offset = variables.shared_precision(precisions), shared - weights.prior_mean
-        gamma = (1 - prior * variance).clip(0)
+        gamma = (1 - prior * system.variance).clip(0)
         places = (tables.index(t) if t in tables else len(tables) for t in weights.terms)
         self._table_of, self._shared_mixed = weights.each(places).astype(int), -prior * offset
         sums += np.transpose([self._by_table(x) for x in (gamma, gamma**2, offset**2)])

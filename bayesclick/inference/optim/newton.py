@@ -11,6 +11,7 @@ S^-1 is also the shared weights' covariance, as in linear response (Giordano et 
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -22,9 +23,11 @@ from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature, scale_rows
 from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.likelihood.page_gradients import PageGradients, inner_products
+from bayesclick.inference.terms import Feature
 
 _MOST_CG_STEPS, _CG_TOLERANCE = 30, 1e-3
 _NUMBERS_AT_ONCE = 2**18
+_LARGE_TABLE = 64  # a smaller one passes on little, and its variance is mostly shared with the bias
 
 
 class NewtonSystem:
@@ -141,6 +144,23 @@ class NewtonSystem:
     def _set_covariance(self, added: float) -> None:
         self.covariance_factor = self._axes / np.sqrt(self._eigenvalues + added)
         self.variance[self.variables.weights.dense] = (self.covariance_factor**2).sum(1)
+
+    @cached_property
+    def inherited_variance(self) -> list[np.ndarray]:
+        """For each local predictor, the variance that large tables pass on to a pair's own weight.
+
+        A document's weight and its pair's explain the same clicks, so neither is known as well as
+        it would be given the other.
+        """
+        weights = self.variables.weights
+        large = weights.each(isinstance(term, Feature) for term in weights.terms.values())
+        large *= np.bincount(weights.table_of)[weights.table_of] > _LARGE_TABLE
+        if not large.any():
+            return [np.zeros(1)] * len(self.blocks)
+        return [
+            block.conditional_variance**2 * (link.power(2) @ (large * self.variance))
+            for block, link in zip(self.blocks, self.links, strict=True)
+        ]
 
     def restrain(self, gradient: np.ndarray, limit: float) -> None:
         """Add the least multiple of the prior that keeps the dense weights' steps in `limit`."""

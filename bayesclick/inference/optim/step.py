@@ -34,7 +34,7 @@ _STEP_LIMIT = 1.0  # no variable moves further in one step
 _STALE, _STALE_IF_WARM = 0.15, 0.25
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
 _ELBO_NOISE = 1e-2  # the share of the ELBO by which new variances and scales can move it
-_STALL, _FEW_STEPS, _PATIENCE = 1e-4, 3, 10  # a share of the ELBO, and two counts of steps
+_STALL, _FEW_STEPS, _PATIENCE = 1e-4, 3, 20  # a share of the ELBO, and two counts of steps
 _LEAST_RADIUS = 0.05
 _MOST_BACKTRACKS = 3
 _DAMPING = 0.6
@@ -151,12 +151,7 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     system = linearisation.system
     blocks = elbo.variables.local_blocks(local, parameters.precisions)
     scales = Hyperparameters(
-        elbo.variables,
-        elbo.learned,
-        parameters.mean,
-        blocks,
-        parameters.precisions,
-        system.variance,
+        elbo.variables, elbo.learned, parameters.mean, blocks, parameters.precisions, system
     )
     whole, lbfgs = np.r_[gradient, scales.gradient], LBFGS(elbo.inner)
     if nearby and state.backtracks < 2 and len(state.gradient) == len(whole):
