@@ -100,7 +100,9 @@ def update(
     exposure = collective.all_reduce(likelihood.exposure())
     exposed = float(discount * guide.exposed + arriving)
     share = 0.0 if from_sample else arriving / max(exposed, 1)
-    elbo = ELBO(likelihood, others, whole, start.precisions, share)
+    least = likelihood.least_precision * (discount * guide.exposure + exposure)[1]
+    least[guide.weights.diagonal] = 0
+    elbo = ELBO(likelihood, others, whole, start.precisions, share, least)
     earlier = start.settled if from_sample else old_pairs
     first = elbo.initial_parameters(*_start(guide, start, variables), shown, exposure[1], earlier)
     optimum, elbo = hooks.maximise(elbo, first, usable, options, rng, warm)

@@ -114,6 +114,13 @@ def test_a_document_that_queries_share_is_known_for_a_new_query():
     assert not bc.Unified().for_log(bc.ClickLog(few)).found
 
 
+@pytest.mark.parametrize("model", [bc.GCM(doc="doc"), bc.Unified()], ids=str)
+def test_document_weights_leave_the_pairs_intervals_honest(model):
+    post = model.fit(bc.example_log(3750), progress=False)
+    found = post.estimates("attractiveness").merge(bc.example_labels())
+    assert coverage(found, found["attractiveness"]) > 0.83
+
+
 def test_a_session_tells_of_its_later_pages_only():
     rng, pages = np.random.default_rng(0), 3000
     keen = np.where(rng.random(pages // 5) < 0.5, 1.0, 0.15).repeat(5)[:, None]

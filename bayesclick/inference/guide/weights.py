@@ -12,11 +12,12 @@ from torch import Tensor
 
 from bayesclick.data.encoded import EncodedLog
 from bayesclick.inference.guide.sites import scale_rows
-from bayesclick.inference.terms import Column, LinearPredictor, Term
+from bayesclick.inference.terms import Column, Feature, LinearPredictor, Term
 
 T = TypeVar("T", np.ndarray, Tensor)
 
 MAX_DENSE = 600  # how many shared weights get a full covariance
+_LARGE_TABLE = 64  # a smaller one passes on little, and shares most of its variance with the bias
 _CODE_BITS = 32
 
 
@@ -101,6 +102,16 @@ class Weights:
     @cached_property
     def diagonal(self) -> np.ndarray:
         return np.setdiff1d(np.arange(len(self)), self.dense, assume_unique=True)
+
+    @cached_property
+    def of_documents(self) -> np.ndarray:
+        """Which weights are in a large table of a result's features, such as the document itself.
+
+        These explain the same clicks as the pairs' own weights do.
+        """
+        of_result = (isinstance(t, Feature) and not t.of_user for t in self.terms.values())
+        sizes = np.bincount(self.table_of, minlength=len(self.terms))
+        return (np.fromiter(of_result, bool) & (sizes > _LARGE_TABLE))[self.table_of]
 
     def tables(
         self, predictor: LinearPredictor, terms: Iterable[Term], rows: EncodedLog, values: T

@@ -63,9 +63,12 @@ class Likelihood(ABC, Generic[E]):
     curvature_is_smooth
         Whether a small step in the variables changes the curvature little, so that it can be
         reused for a few steps.
+    least_precision
+        The least that an impression adds to a dense weight's precision at the quadrature nodes.
     """
 
     curvature_is_smooth: ClassVar[bool] = True
+    least_precision: ClassVar[float] = 0.0
 
     def __init__(
         self,

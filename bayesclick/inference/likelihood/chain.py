@@ -59,6 +59,10 @@ class _ByPage(NamedTuple):
 class ChainLikelihood(SparseLikelihood):
     """Each page is one event, whose probability is linear in each result's probabilities."""
 
+    # Where a probability nears 0 or 1 its curvature can vanish. Nodes as wide as the prior would
+    # then move every page at once, and the objective would jump from step to step.
+    least_precision = 0.02
+
     def _runs(self, shown: np.ndarray) -> Iterator[Run]:
         for pages in batches(self.rows, RESULTS_A_RULE, key=page_order(self.rows, shown)):
             some = Pages(self.rows, pages.which[RULE_SAMPLE])

@@ -36,12 +36,16 @@ class Parameters:
         The diagonal of the site precision D, for the pairs' totals and for the shared weights.
     precisions
         The prior precisions.
+    document_variance
+        As `NewtonSystem` has it. A pair's total offsets its document's weight as far as its site
+        asks, so that variance reaches the nodes through the pair, shrunk.
     """
 
     mean: np.ndarray
     local_precision: np.ndarray
     shared_precision: np.ndarray
     precisions: Precisions
+    document_variance: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class ELBO:
         Whether the prior precisions move too.
     share
         The chunk's share of all impressions so far.
+    least_precision
+        A floor under `Parameters.shared_precision`.
     old_diagonal
         The diagonal of the shared weights' old site precision, over all shards.
     """
@@ -65,6 +71,7 @@ class ELBO:
     learns_scales: bool = True
     old_overlaps: Precisions = field(default_factory=dict)
     share: float = 1.0
+    least_precision: np.ndarray | float = 0.0
     old_diagonal: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
@@ -116,6 +123,10 @@ class ELBO:
             self.variables.shared_precision(parameters.precisions) + parameters.shared_precision
         )
         variance = np.concatenate([*(block.variance for block in blocks), 1 / shared])
+        if parameters.document_variance is not None:
+            local, weights = self.variables.split(variance)
+            local += np.array([x.shrinkage**2 for x in blocks]) * parameters.document_variance
+            weights[self.variables.weights.of_documents] = 0
         common = np.array([block.common_sd for block in blocks])
         return Normal(parameters.mean, variance, common), blocks
 
@@ -126,7 +137,8 @@ class ELBO:
         variables, mean, size = self.variables, parameters.mean, self.local_size
         guide, blocks = self.normal(parameters)
         prior, variance = variables.shared_precision(parameters.precisions), guide.variance
-        shared_variance, evaluation = variance[size:], self.likelihood(guide, for_curvature)
+        shared_variance = 1 / (prior + parameters.shared_precision)
+        evaluation = self.likelihood(guide, for_curvature)
 
         # Each shard has its own pairs and pages, whose terms are summed over the shards.
         value, gradient = variables.local_prior(mean, blocks)
@@ -144,7 +156,7 @@ class ELBO:
         # The shared weights' prior and entropy count once.
         offset = mean[size:] - variables.weights.prior_mean
         gradient[size:] = sums[:-1] - prior * offset
-        shared = (parameters.shared_precision - self.old_diagonal) * shared_variance
+        shared = (parameters.shared_precision - self.old_diagonal) * variance[size:]
         shared += np.log(prior * shared_variance) - prior * offset**2
         value = sums[-1] + shared.sum() / 2 + variables.hyperprior(parameters.precisions)
         return value, gradient, evaluation

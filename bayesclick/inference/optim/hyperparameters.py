@@ -55,10 +55,9 @@ class Hyperparameters:
             ):
                 if predictor.table(term) in tables:
                     j = tables.index(predictor.table(term))
-                    if term is PAIR:
-                        gamma = (gamma - block.pair_precision * system.inherited_variance[k]).clip(
-                            0
-                        )
+                    if term is PAIR and system.document_variance is not None:
+                        passed_on = (1 - block.shrinkage) ** 2 * system.document_variance[k]
+                        gamma = (gamma - block.pair_precision * passed_on).clip(0)
                     sums[j] = gamma.sum(), dot(gamma, gamma), dot(values, values)
                     if term is PAIR and predictor.component_terms:
                         sums[j, 2] += ((1 - block.shrinkage) ** 2 * block.prior_mean_variance).sum()

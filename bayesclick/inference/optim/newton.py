@@ -23,11 +23,9 @@ from bayesclick.inference.guide.local import LocalBlock
 from bayesclick.inference.guide.sites import Curvature, scale_rows
 from bayesclick.inference.guide.variables import Precisions, Variables, dot
 from bayesclick.inference.likelihood.page_gradients import PageGradients, inner_products
-from bayesclick.inference.terms import Feature
 
 _MOST_CG_STEPS, _CG_TOLERANCE = 30, 1e-3
 _NUMBERS_AT_ONCE = 2**18
-_LARGE_TABLE = 64  # a smaller one passes on little, and its variance is mostly shared with the bias
 
 
 class NewtonSystem:
@@ -142,25 +140,16 @@ class NewtonSystem:
         return (axes[:, raised] * amounts[raised]) @ axes[:, raised].T
 
     def _set_covariance(self, added: float) -> None:
+        self._added = added
         self.covariance_factor = self._axes / np.sqrt(self._eigenvalues + added)
         self.variance[self.variables.weights.dense] = (self.covariance_factor**2).sum(1)
 
     @cached_property
-    def inherited_variance(self) -> list[np.ndarray]:
-        """For each local predictor, the variance that large tables pass on to a pair's own weight.
-
-        A document's weight and its pair's explain the same clicks, so neither is known as well as
-        it would be given the other.
-        """
-        weights = self.variables.weights
-        large = weights.each(isinstance(term, Feature) for term in weights.terms.values())
-        large *= np.bincount(weights.table_of)[weights.table_of] > _LARGE_TABLE
-        if not large.any():
-            return [np.zeros(1)] * len(self.blocks)
-        return [
-            block.conditional_variance**2 * (link.power(2) @ (large * self.variance))
-            for block, link in zip(self.blocks, self.links, strict=True)
-        ]
+    def document_variance(self) -> np.ndarray | None:
+        """[local predictor, pair]: the variance of each pair's `Weights.of_documents`, if any."""
+        if not (large := self.variables.weights.of_documents).any() or not self.links:
+            return None
+        return np.array([(link != 0) @ (large * self.variance) for link in self.links])
 
     def restrain(self, gradient: np.ndarray, limit: float) -> None:
         """Add the least multiple of the prior that keeps the dense weights' steps in `limit`."""
@@ -201,7 +190,11 @@ class NewtonSystem:
         product[dense] += np.einsum("ij,j->i", self.correction, direction[dense])
         for block, link in zip(self.blocks, self.links, strict=True):
             product -= link.T @ block.solve(link @ direction)
-        return self.variables.collective.all_reduce(product) + self.prior * direction
+        product = self.variables.collective.all_reduce(product) + self.prior * direction
+        axes, raised = self._raised  # the dense block as it was factored, within the trust region
+        along = (raised + self._added) * np.einsum("ij,i->j", axes, direction[dense])
+        product[dense] += np.einsum("ij,j->i", axes, along)
+        return product
 
     def _conjugate_gradients(self, residual: np.ndarray) -> np.ndarray:
         """With a diagonal step alone, each large table would absorb the whole residual."""

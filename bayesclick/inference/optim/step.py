@@ -33,7 +33,7 @@ _STEP_LIMIT = 1.0  # no variable moves further in one step
 # How far the means may move before the curvature is found again. A warm start needs it less.
 _STALE, _STALE_IF_WARM = 0.15, 0.25
 _NEARBY = 0.2  # a longer step says little of the curvature where it ends
-_ELBO_NOISE = 1e-2  # the share of the ELBO by which new variances and scales can move it
+_ELBO_NOISE = 3e-3  # the share of the ELBO by which new variances and scales can move it
 _STALL, _FEW_STEPS, _PATIENCE = 1e-4, 3, 20  # a share of the ELBO, and two counts of steps
 _LEAST_RADIUS = 0.05
 _MOST_BACKTRACKS = 3
@@ -168,7 +168,8 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     logger.debug("pass %d: ELBO %.2f, step %.3f, new curvature %s", count, value, size, refresh)
     move = _bounded(elbo, move, radius)
     gains = (*state.gains, abs(elbo.inner(move, whole)) / 2)
-    stalled = nearby and size >= tolerance and _stalled(gains, values)
+    small = nearby and size < tolerance and radius >= _STEP_LIMIT / 4  # and not by force
+    stalled = nearby and not small and _stalled(gains, values)
     move = 0 * move if stalled else move
     distance = elbo.root_mean_square(move[: len(gradient)])
     distance += np.abs(move[len(gradient) :]).max(initial=0) / 8
@@ -185,7 +186,7 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         radius,
         count,
         knows_overlap=state.knows_overlap or measure,
-        converged=bool(stalled or (nearby and size < tolerance)),
+        converged=bool(stalled or small),
     )
 
 
@@ -238,8 +239,13 @@ def _linearised(
     damped = Curvature(total.local_precision + local, total.cross_precision, total.shared + damping)
     system = NewtonSystem(elbo.variables, damped, parameters.precisions)
     system.restrain(gradient, radius / 2)
-    diagonal = elbo.collective.all_reduce(total.shared.diagonal()).clip(0)
-    return replace(parameters, shared_precision=diagonal), Linearisation(curvature, system)
+    diagonal = elbo.collective.all_reduce(total.shared.diagonal()).clip(elbo.least_precision)
+    if system.document_variance is not None:
+        of_documents = elbo.variables.weights.of_documents
+        diagonal[of_documents] = (1 / system.variance - system.prior)[of_documents].clip(0)
+    return replace(
+        parameters, shared_precision=diagonal, document_variance=system.document_variance
+    ), Linearisation(curvature, system)
 
 
 def _stalled(gains: tuple[float, ...], values: tuple[float, ...]) -> bool:
