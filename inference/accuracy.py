@@ -7,34 +7,40 @@ FOLDER has a folder for each log, with train.parquet, test.parquet and perhaps l
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from processes import header, row, timed
 
 import bayesclick as bc
+from bayesclick.inference import stream
 
-MODELS = ("PBM", "UBM", "Cascade", "DCM", "CCM", "SDBN", "DBN", "GCM")
+MODELS = ("PBM", "UBM", "Cascade", "DCM", "CCM", "SDBN", "DBN", "GCM", "Unified")
+
+
+def streamed(model, log):
+    """A fit in ten chunks, with no pooling and no refit from kept pages."""
+    with patch.multiple(stream, _REPLAY_RESULTS=0, _POOLED_RESULTS=1):
+        chunks = map(log.take, np.array_split(np.arange(len(log)), 10))
+        return model.fit(chunks, progress=False)
 
 
 def main(data):
     folders = sorted(path.parent for path in data.glob("*/train.parquet"))
-    header("Log", "Model", "Held-out", "Shuffled, it moves", "Ten updates, it moves", "Fit, s")
+    header("Log", "Model", "Held-out", "Ten shuffled chunks", "Ten chunks by query", "Fit, s")
     for folder in folders:
         frame, test = (
             pd.read_parquet(folder / "train.parquet"),
             bc.read_log(folder / "test.parquet"),
         )
         train = bc.ClickLog(frame)
-        shuffled = train.take(np.random.default_rng(0).permutation(len(train))).to_pandas()
+        shuffled = train.take(np.random.default_rng(0).permutation(len(train)))
+        by_query = train.take(np.argsort(train.query.codes, kind="stable"))
         for name in MODELS:
             model = getattr(bc, name)()
             post, seconds = timed(model.fit, frame, progress=False)
-            first, *later = map(train.take, np.array_split(np.arange(len(train)), 10))
-            updated = model.fit(first, progress=False)
-            for part in later:
-                updated = updated.update(part, progress=False)
-            posts = post, model.fit(shuffled, progress=False), updated
+            posts = post, streamed(model, shuffled), streamed(model, by_query)
             score, *others = (each.score(test)["log_likelihood"] for each in posts)
             moves = (f"{other - score:+.5f}" for other in others)
             row(folder.name, name, f"{score:.5f}", *moves, f"{seconds:.2f}")

@@ -244,7 +244,7 @@ def _summary(post: "bc.Posterior", relevance: "pd.DataFrame") -> tuple[dict[str,
         f"{post.model!r} on {', '.join(sizes)}, {counted(len(relevance), 'pair')}",
         *(f"  {note}" for note in notes),
         "",
-        *_examination_lines(propensities),
+        *_propensity_lines(propensities),
         "",
         "The best documents for the commonest query, with 90% intervals:",
         *table_lines(best.drop(columns="sd")),
@@ -252,14 +252,14 @@ def _summary(post: "bc.Posterior", relevance: "pd.DataFrame") -> tuple[dict[str,
     return facts, lines
 
 
-def _examination_lines(propensities: "pd.DataFrame") -> list[str]:
+def _propensity_lines(propensities: "pd.DataFrame") -> list[str]:
     """One line, or one for each of the first few layouts."""
     tables = {"": propensities}
     if "layout" in propensities:
         by_layout = propensities.groupby("layout", sort=False, dropna=False)
         tables = {f", {layout}": table for layout, table in by_layout}
     lines = [
-        f"Examination by rank{name}: " + " ".join(f"{x:.2f}" for x in table["mean"][:_RANKS_SHOWN])
+        f"Propensity by rank{name}: " + " ".join(f"{x:.2f}" for x in table["mean"][:_RANKS_SHOWN])
         for name, table in tables.items()
     ]
     if len(lines) > _ROWS_SHOWN:

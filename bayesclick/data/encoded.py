@@ -40,7 +40,7 @@ class EncodedLog:
         A value a row: `pair`, `rank`, whatever was observed (`click`), and the features.
         Floats are numbers; a category is a place in its `levels`.
     levels
-        For each category, the lasting codes of the values that this chunk uses, so that the work
+        For each category, the global codes of the values that this chunk uses, so that the work
         is in proportion to the chunk. Those of `pair` are sorted pair keys.
     by_pair
         Columns that are a function of the pair, a value a pair.
@@ -112,7 +112,7 @@ class EncodedLog:
         return np.array([count, clicked, total, squares, at_clicks])
 
     def global_codes(self) -> dict[str, np.ndarray]:
-        """The columns with lasting codes, the same in every chunk, and the pages' lengths."""
+        """The columns with global codes, the same in every chunk, and the pages' lengths."""
         columns = {
             k: self.levels[k][v] if k in self.levels else v.copy() for k, v in self.columns.items()
         }

@@ -91,49 +91,47 @@ class _Coordinates:
             (numbers, multipliers), cross = self.variables.centres[k], self.cross_precision[k]
             centre = shared[numbers] @ tensor(multipliers)
             centre = centre + tensor(self.variables.centre(k, 0 * guide.mean))
-            evidence = tensor(self.marginals.pairs.local_precision[k])
-            slope = (tensor(self.marginals.pairs.precision_mean[k]) - evidence * centre).index_add(
-                0, torch.from_numpy(cross.row), -tensor(cross.data) * shared[cross.col]
-            )
+            site_precision = tensor(self.marginals.pairs.local_precision[k])
+            slope = (
+                tensor(self.marginals.pairs.precision_mean[k]) - site_precision * centre
+            ).index_add(0, torch.from_numpy(cross.row), -tensor(cross.data) * shared[cross.col])
             # The local block given these scales: a fixed map would leave a funnel, which NUTS
             # explores poorly.
-            conditional_variance, by_query = 1 / (evidence + precision[pair]), 0 * evidence
+            conditional_variance = 1 / (site_precision + precision[pair])
+            shrinkage, by_query = precision[pair] * conditional_variance, 0 * slope
             if effects:
-                given = self.marginals.local_blocks[k].effects
-                design = torch.stack(
-                    [
-                        tensor(x.covariate) if x.covariate is not None else 0 * slope + 1
-                        for x in given
-                    ],
-                    1,
+                values, by_query, log_det = self._query_effects(
+                    k, torch.stack([precision[t] for t in effects]), shrinkage, slope, local[2 * k]
                 )
-                shrunk = (precision[pair] * conditional_variance)[:, None] * design
-                noise = local[2 * k].view(-1, len(effects), 1)
-                matrix = (
-                    torch.stack([precision[t] for t in effects]).diag().expand(len(noise), -1, -1)
-                )
-                matrix = matrix.index_add(
-                    0, self.query, evidence[:, None, None] * shrunk[:, :, None] * design[:, None]
-                )
-                vector = torch.zeros_like(noise).index_add(
-                    0, self.query, (slope[:, None] * shrunk)[..., None]
-                )
-                factor = torch.linalg.cholesky_ex(matrix).L
-                whitened = torch.linalg.solve_triangular(factor, vector, upper=False) + noise
-                values = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]
-                weights |= dict(zip(effects, values.T, strict=True))
-                by_query = (values[self.query] * design).sum(1)
-                jacobian = jacobian - factor.diagonal(0, 1, 2).log().sum()
-            weights[pair] = (
-                conditional_variance * (slope - evidence * by_query)
-                + conditional_variance.sqrt() * local[2 * k + 1]
-            )
+                weights |= dict(zip(effects, values, strict=True))
+                jacobian = jacobian + log_det
+            mean = conditional_variance * (slope - site_precision * by_query)
+            weights[pair] = mean + conditional_variance.sqrt() * local[2 * k + 1]
             jacobian = jacobian + conditional_variance.log().sum() / 2
             totals.append(centre + by_query + weights[pair])
         for table, values in weights.items():
             sites[table] = values * precision[table].sqrt()
             jacobian = jacobian + len(values) / 2 * precision[table].log()
         return sites, jacobian, torch.cat([*totals, shared])
+
+    def _query_effects(
+        self, k: int, precisions: Tensor, shrinkage: Tensor, slope: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The [effect, query] values for this noise, their sum by pair, and the log Jacobian."""
+        block, noise = self.marginals.local_blocks[k], noise.view(-1, len(precisions), 1)
+        covariates = [np.ones(len(slope)) if z is None else z for _, z in block.effects]
+        design = slope.new_tensor(np.stack(covariates, 1))
+        shrunk = shrinkage[:, None] * design
+        weighted = slope.new_tensor(block.site_precision)[:, None] * design
+        matrix = precisions.diag().expand(len(noise), -1, -1)
+        matrix = matrix.index_add(0, self.query, shrunk[:, :, None] * weighted[:, None])
+        vector = torch.zeros_like(noise).index_add(
+            0, self.query, (slope[:, None] * shrunk)[..., None]
+        )
+        factor = torch.linalg.cholesky_ex(matrix).L
+        whitened = torch.linalg.solve_triangular(factor, vector, upper=False) + noise
+        values = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]
+        return values.T, (values[self.query] * design).sum(1), -factor.diagonal(0, 1, 2).log().sum()
 
 
 class _OwnCoordinates:

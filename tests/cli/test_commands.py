@@ -149,7 +149,7 @@ def test_the_default_model_takes_features_and_a_layout(frame, log):
     post = bc.load("clicks.bayesclick")
     assert repr(post.model) == repr(bc.Unified(user="hour", doc="price", layout="device"))
     for layout, table in post.propensities().groupby("layout"):
-        assert f"Examination by rank, {layout}: 1.00 {table['mean'].iloc[1]:.2f}" in "".join(lines)
+        assert f"Propensity by rank, {layout}: 1.00 {table['mean'].iloc[1]:.2f}" in "".join(lines)
     frame.assign(page=frame["page"] + 600).to_csv("next.csv", index=False)
     found = facts("update", "clicks.bayesclick", "next.csv", "--passes", 2)
     assert found["pages"] == 1200

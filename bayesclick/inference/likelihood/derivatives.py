@@ -54,7 +54,7 @@ class AtNodes:
         self.predictor, self.batch, self.by_page = predictor, batch, by_page
         _, inverse, self.results = batch.patterns[predictor.name]
         self.inverse = None if inverse is None else inverse.long()
-        # Pages that alternate between the nodes cannot both have their way with a single value.
+        # Pages that alternate between the nodes share this one value, so it takes their mean.
         single = batch.rule.alternating and inverse is None
         self.eta = eta.mean(0, keepdim=True) if single else eta
         self.value = self.at_results(link(predictor, self.eta))
@@ -149,15 +149,14 @@ def differentiate(
     first = _by_use(by_node.sum(), inputs, list(inputs), create_graph=bool(twice))
     second = _second_derivatives(first, inputs, twice)
 
+    shared_factors = any(not (x.predictor.constant or x.predictor.local) for x in inputs.values())
     gradient, curvature, slopes, eta = {}, {}, {}, {}
     with torch.no_grad():
         for name, each in inputs.items():
             at_results = reduce(add, first[name])
             if by_result:
                 slopes[name] = each.at_one_node(at_results * each.at_results(each.density))
-                if each.predictor.local and any(
-                    not x.predictor.constant and not x.predictor.local for x in inputs.values()
-                ):
+                if each.predictor.local and shared_factors:
                     eta[name] = each.at_one_node(each.at_results(each.eta))
             slope = each.summed_by_pattern(at_results) * each.density
             gradient[name] = each.averaged(slope)

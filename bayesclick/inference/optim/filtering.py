@@ -114,7 +114,7 @@ def up_to_date(
     def gradient_of(some: GaussianSites) -> np.ndarray:
         return variables.split(some.precision_mean - some.curvature @ point)[0]
 
-    spans = [(days.first if drift.day is None else drift.day, 0.0), *map(days.spans.get, order)]
+    spans = [(days.first if drift.day is None else drift.day, 0.0), *(days.spans[x] for x in order)]
     totals, shared = variables.split(point)
     old_gradient, static_gradient = gradient_of(earlier), gradient_of(sites)
     for k, predictor in enumerate(variables.local_predictors):
@@ -148,7 +148,9 @@ def up_to_date(
     return sites, replace(drift, day=days.now)
 
 
-def _in_order(spans: list, gradients: np.ndarray, precisions: np.ndarray) -> list[Period]:
+def _in_order(
+    spans: list[tuple[float, float]], gradients: np.ndarray, precisions: np.ndarray
+) -> list[Period]:
     days, inside = np.array(spans).T
     order = np.argsort(days, kind="stable")
     days, inside = days[order], inside[order]

@@ -137,8 +137,7 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
 
     radius = state.radius if state.backtracks else min(2 * state.radius, _STEP_LIMIT)
 
-    local = elbo.local_precision(evaluation)
-    parameters = replace(parameters, local_precision=local)
+    parameters = replace(parameters, local_precision=elbo.local_precision(evaluation))
     measure = nearby and count > 2 and not state.knows_overlap and elbo.share > 0
     if measure:
         precisions = parameters.precisions | elbo.overlaps(evaluation, parameters)
@@ -148,25 +147,11 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
     else:
         linearisation = old
 
-    system = linearisation.system
-    blocks = elbo.variables.local_blocks(local, parameters.precisions)
-    scales = Hyperparameters(
-        elbo.variables, elbo.learned, parameters.mean, blocks, parameters.precisions, system
+    move, whole, lbfgs, size = _plan(
+        elbo, state, parameters, gradient, linearisation.system, radius, nearby, last
     )
-    whole, lbfgs = np.r_[gradient, scales.gradient], LBFGS(elbo.inner)
-    if nearby and state.backtracks < 2 and len(state.gradient) == len(whole):
-        lbfgs = state.lbfgs.updated(state.move, state.gradient, whole)
-    if last:  # no pass is left to check a longer step
-        lbfgs = LBFGS(elbo.inner)
-    if nearby or last or count > _SCALES_WAIT:
-        move = lbfgs.step(whole, partial(scales.solve, system))
-        if lbfgs.history and _largest(elbo, move) > 2 * radius:  # its history has misled it
-            lbfgs, move = LBFGS(elbo.inner), scales.solve(system, whole)
-    else:  # the scales would absorb an error in the means
-        move = np.r_[system.solve(gradient), 0 * scales.gradient]
-    size, values = _size(elbo, move, blocks, scales, system), (*state.values, value)
+    values = (*state.values, value)
     logger.debug("pass %d: ELBO %.2f, step %.3f, new curvature %s", count, value, size, refresh)
-    move = _bounded(elbo, move, radius)
     gains = (*state.gains, abs(elbo.inner(move, whole)) / 2)
     small = nearby and size < tolerance and radius >= _STEP_LIMIT / 4  # and not by force
     stalled = nearby and not small and _stalled(gains, values)
@@ -188,6 +173,32 @@ def step(elbo: ELBO, state: State, tolerance: float, last: bool = False) -> Stat
         knows_overlap=state.knows_overlap or measure,
         converged=bool(stalled or small),
     )
+
+
+def _plan(
+    elbo: ELBO,
+    state: State,
+    at: Parameters,
+    gradient: np.ndarray,
+    system: NewtonSystem,
+    radius: float,
+    nearby: bool,
+    last: bool,
+) -> tuple[np.ndarray, np.ndarray, LBFGS, float]:
+    """The next move, the gradient with the scales', the history, and the move's size in sds."""
+    blocks = elbo.variables.local_blocks(at.local_precision, at.precisions)
+    scales = Hyperparameters(elbo.variables, elbo.learned, at.mean, blocks, at.precisions, system)
+    whole, lbfgs = np.r_[gradient, scales.gradient], LBFGS(elbo.inner)
+    # After the last pass, none is left to check the longer step that L-BFGS would take.
+    if nearby and not last and state.backtracks < 2 and len(state.gradient) == len(whole):
+        lbfgs = state.lbfgs.updated(state.move, state.gradient, whole)
+    if nearby or last or state.passes >= _SCALES_WAIT:
+        move = lbfgs.step(whole, partial(scales.solve, system))
+        if lbfgs.history and _largest(elbo, move) > 2 * radius:  # its history has misled it
+            lbfgs, move = LBFGS(elbo.inner), scales.solve(system, whole)
+    else:  # the scales would absorb an error in the means
+        move = np.r_[system.solve(gradient), 0 * scales.gradient]
+    return _bounded(elbo, move, radius), whole, lbfgs, _size(elbo, move, blocks, scales, system)
 
 
 def _moved(elbo: ELBO, state: State) -> Parameters:
