@@ -87,7 +87,7 @@ def test_the_chances_mean_and_sampler_of_positions_agree(bend):
 
 def test_unlikely_positions_keep_their_accuracy_in_single_precision():
     far = positions([[-4.0], [4.0], [60.0]], log_sd=0.0, dtype=torch.float32)
-    far.score.requires_grad_()
+    far.predictor.requires_grad_()
     found = far.log_prob(torch.tensor([[1.0], [4.0], [3.0]]))
     np.testing.assert_allclose(found.detach()[:2], stats.norm.logcdf([-5, -4.9]), rtol=1e-4)
-    assert torch.autograd.grad(found.sum(), far.score)[0].isfinite().all()
+    assert torch.autograd.grad(found.sum(), far.predictor)[0].isfinite().all()

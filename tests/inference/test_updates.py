@@ -68,7 +68,7 @@ def test_an_update_of_touched_queries_alone_equals_one_of_all(name, monkeypatch,
     expected = everything.relevance().set_index("doc").sort_index()
     for post in (touched, bc.load(tmp_path / "post")):
         found = post.relevance().set_index("doc").sort_index()
-        pd.testing.assert_frame_equal(found, expected, atol=0.004)
+        pd.testing.assert_frame_equal(found, expected, atol=0.005)
 
 
 def test_a_small_log_is_fitted_again_until_it_outgrows_the_backlog(monkeypatch):

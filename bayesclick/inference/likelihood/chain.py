@@ -41,7 +41,11 @@ from bayesclick.inference.likelihood.derivatives import Block, Derivatives
 from bayesclick.inference.likelihood.keys import Keys
 from bayesclick.inference.likelihood.page_gradients import PageGradients
 from bayesclick.inference.likelihood.quadrature import Order, page_order
-from bayesclick.inference.likelihood.sparse import SparseEvaluation, SparseLikelihood
+from bayesclick.inference.likelihood.sparse import (
+    LEAST_PROBIT_PRECISION,
+    SparseEvaluation,
+    SparseLikelihood,
+)
 from bayesclick.inference.terms import LinearPredictor
 
 _FINITE_DIFFERENCE = 0.02  # well above float32's noise, and short of any bend in the link
@@ -59,9 +63,7 @@ class _ByPage(NamedTuple):
 class ChainLikelihood(SparseLikelihood):
     """Each page is one event, whose probability is linear in each result's probabilities."""
 
-    # Where a probability nears 0 or 1 its curvature can vanish. Nodes as wide as the prior would
-    # then move every page at once, and the objective would jump from step to step.
-    least_precision = 0.02
+    least_precision = LEAST_PROBIT_PRECISION
 
     def _runs(self, shown: np.ndarray) -> Iterator[Run]:
         for pages in batches(self.rows, RESULTS_A_RULE, key=page_order(self.rows, shown)):

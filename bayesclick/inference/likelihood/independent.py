@@ -23,7 +23,11 @@ from bayesclick.inference.likelihood.batching import (
 from bayesclick.inference.likelihood.derivatives import Block
 from bayesclick.inference.likelihood.keys import Keys
 from bayesclick.inference.likelihood.quadrature import Order, wide_first
-from bayesclick.inference.likelihood.sparse import SparseEvaluation, SparseLikelihood
+from bayesclick.inference.likelihood.sparse import (
+    LEAST_PROBIT_PRECISION,
+    SparseEvaluation,
+    SparseLikelihood,
+)
 from bayesclick.inference.terms import LinearPredictor
 
 
@@ -79,6 +83,7 @@ class CountedLikelihood(IndependentLikelihood):
     """
 
     linear = True
+    least_precision = LEAST_PROBIT_PRECISION
 
     def _regroup(self, reads: frozenset[str]) -> None:
         self.rows, self.repeats = Keys(self.rows, reads).counted()

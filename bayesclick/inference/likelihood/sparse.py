@@ -29,6 +29,10 @@ from bayesclick.inference.likelihood.keys import Keys
 from bayesclick.inference.likelihood.quadrature import uniform_lots
 from bayesclick.inference.terms import LinearPredictor
 
+# Where a probability nears 0 or 1 its curvature can vanish. Nodes as wide as the prior would then
+# move every page at once, and the objective would jump from step to step.
+LEAST_PROBIT_PRECISION = 0.02
+
 Moments = dict[str, tuple[Tensor, Tensor]]
 """Each predictor's mean at each of its patterns, and its standard deviation with a random sign."""
 
