@@ -9,6 +9,7 @@ import torch
 from oracle import CLICK_MODELS, coverage, examination, known
 
 import bayesclick as bc
+from bayesclick.experiments.worlds import simulate
 from bayesclick.inference import stream, update
 
 
@@ -126,6 +127,16 @@ def test_a_stream_of_chunks_ends_where_one_fit_does(name, order, monkeypatch):
     post = model.fit(iter(parts(train.sort_values([*order, "rank"]), 5)))
     assert sizes == [2000] * 5
     assert held_out(post, test) == pytest.approx(expected, abs=3e-4)
+
+
+@pytest.mark.parametrize("users", ["skim", "moods"])
+def test_updates_of_rare_queries_do_not_run_off_as_a_prior_widens(users):
+    log = bc.ClickLog(simulate(users, 4000, 4000, shuffle=0.1).log)
+    train, test = log.take(np.arange(3000)), log.take(np.arange(3000, 4000))
+    first, *days = map(train.take, np.array_split(np.arange(3000), 10))
+    post = reduce(bc.Posterior.update, days, bc.PBM().fit(first))
+    assert post.converged
+    assert held_out(post, test) == pytest.approx(held_out(bc.PBM().fit(train), test), abs=2e-3)
 
 
 def test_an_iterator_is_read_once_and_the_order_of_rows_hardly_matters():

@@ -38,6 +38,7 @@ _STALL, _FEW_STEPS, _PATIENCE = 1e-4, 3, 20  # a share of the ELBO, and two coun
 _LEAST_RADIUS = 0.05
 _MOST_BACKTRACKS = 3
 _DAMPING = 0.6
+_FAR_WIDER = 3.0  # the factor by which a prior precision must fall for the old sites to be checked
 _SCALES_WAIT = 8  # the most passes for which the scales wait for the means to come near
 
 
@@ -103,7 +104,22 @@ def maximise(elbo: ELBO, start: Parameters, options: FitOptions, warm: bool = Fa
     while not state.converged and state.passes < options.passes:
         state = step(elbo, state, options.tolerance, last=state.passes + 1 == options.passes)
         options.callback()
+        if _runs_off(elbo, start, state.parameters):
+            return maximise(replace(elbo, learns_scales=False), start, options, warm)
     return _optimum(elbo, state)
+
+
+def _runs_off(elbo: ELBO, start: Parameters, at: Parameters) -> bool:
+    """Whether a prior has widened so far that the earlier chunks' posterior is no longer proper.
+
+    A skip's site can curve the wrong way, and relies on the prior that it was fitted under. With a
+    much wider one the ELBO has no maximum, so this chunk must keep the old scales.
+    """
+    wider = any(at.precisions[x] < start.precisions[x] / _FAR_WIDER for x in elbo.learned)
+    if not wider or elbo.share in (0, 1):  # those are a first chunk's shares
+        return False
+    schur = NewtonSystem(elbo.variables, elbo.old.curvature, at.precisions).schur
+    return bool(np.linalg.eigvalsh(schur).min(initial=0) < 0)
 
 
 def init(elbo: ELBO, start: Parameters, warm: bool = False) -> State:
