@@ -1,6 +1,7 @@
 """One process sharing a fit among threads."""
 
 import _thread
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,8 +63,16 @@ def test_members_have_one_core_and_the_callers_count_stays(three_cores):
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with interrupts ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
-def test_an_error_or_an_interrupt_stops_every_member(error):
+def test_an_error_or_an_interrupt_stops_every_member(error, interruptible):
     def job(collective):
         collective.all_reduce(np.ones(1))
         if collective.rank == 1:
