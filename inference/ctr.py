@@ -17,9 +17,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, ndtr
+from scipy.special import ndtr
 
 import bayesclick as bc
+from bayesclick.experiments.ad_traffic import traffic
 from bayesclick.nn import BACKBONES
 
 SEEDS = 0, 1, 2
@@ -91,16 +92,6 @@ def default(folder, **_):
     show("The default model", pd.DataFrame(runs).select_dtypes("number").agg(["mean", "std"]))
 
 
-def traffic(count, seed, interaction=0.0, noise=0.0, ads=5000):
-    """Rows with Zipf-distributed ads, and their true click rates."""
-    rng, often = np.random.default_rng(seed), 1 / np.arange(1, ads + 1)
-    ad, site = rng.choice(ads, count, p=often / often.sum()), rng.integers(20, size=count)
-    logit = -2 + rng.normal(0, 0.7, ads)[ad] + rng.normal(0, 0.5, 20)[site]
-    logit += interaction * (rng.normal(size=(ads, 2))[ad] * rng.normal(size=(20, 2))[site]).sum(1)
-    truth = expit(logit + noise * rng.normal(size=(ads, 20))[ad, site])
-    return pd.DataFrame({"ad": ad, "site": site, "click": rng.random(count) < truth}), truth
-
-
 def intervals(count=120_000, **_):
     """How often 90% intervals hold the true click rate, by the ad's count in the training rows."""
     worlds = {
@@ -115,7 +106,7 @@ def intervals(count=120_000, **_):
     runs = {}
     for name, (world, backbone, size) in worlds.items():
         for seed in SEEDS:
-            rows, truth = traffic(count + 10_000, seed, **world)
+            rows, truth = traffic(count + 10_000, ads=5000, seed=seed, **world)
             train, test, p = rows[:count], rows[count:], truth[count:]
             post = bc.CTR(backbone).fit(train[:size], progress=False)
             for start in range(size, count, size):

@@ -1,1 +1,1 @@
-"""Published experiments that can be run again: their data, splits, baselines and metrics."""
+"""Experiments that can be run again: simulators whose truth is known, and published studies."""

@@ -9,18 +9,9 @@ import torch
 from scipy.special import expit
 
 import bayesclick as bc
+from bayesclick.experiments.ad_traffic import traffic
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def traffic(count, interaction=0.0, noise=0.0, ads=2000, seed=0):
-    """Rows with Zipf-distributed ads, and their true click rates."""
-    rng, often = np.random.default_rng(seed), 1 / np.arange(1, ads + 1)
-    ad, site = rng.choice(ads, count, p=often / often.sum()), rng.integers(20, size=count)
-    logit = -2 + rng.normal(0, 0.7, ads)[ad] + rng.normal(0, 0.5, 20)[site]
-    logit += interaction * (rng.normal(size=(ads, 2))[ad] * rng.normal(size=(20, 2))[site]).sum(1)
-    truth = expit(logit + noise * rng.normal(size=(ads, 20))[ad, site])
-    return pd.DataFrame({"ad": ad, "site": site, "click": rng.random(count) < truth}), truth
 
 
 def fit(rows, *backbone, **settings):
